@@ -1,0 +1,37 @@
+"""Fast multimodal sentiment analysis. Names load on first use, so that importing is instant."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastmsa import data as data
+    from fastmsa import functional as functional
+    from fastmsa import nn as nn
+    from fastmsa.models.amte import AMTE as AMTE
+    from fastmsa.models.htrn import HTRN as HTRN
+
+__version__ = "0.1.0"
+
+# Git on Windows checks the link `kernels` out as a text file; the folder is then one level up.
+if (Path(__file__).parent / "kernels").is_file():
+    __path__.append(str(Path(__file__).parents[1]))
+
+_SUBPACKAGES = ("data", "functional", "nn")
+_HOMES = {
+    "AMTE": "models.amte",
+    "HTRN": "models.htrn",
+}
+__all__ = [*_SUBPACKAGES, *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"fastmsa.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"fastmsa.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'fastmsa' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

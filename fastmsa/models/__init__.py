@@ -1,0 +1,1 @@
+"""The fusion networks, the text encoder and the full model."""
