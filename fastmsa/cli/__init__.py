@@ -10,6 +10,8 @@ from fastmsa import __version__
 from fastmsa.errors import InputError
 
 COMMANDS: list[str] = [
+    "prepare",
+    "inspect",
 ]
 
 

@@ -100,9 +100,9 @@ class Frames:
 
 
 def map_values(file: IO[bytes] | Path, total: int, width: int) -> np.ndarray:
-    """The (total, width) values in a file. Writing to them never changes the file."""
+    """The (total, width) values in a file, mapped read-only."""
     if total * width == 0:
         return np.zeros((total, width), VALUE_TYPE)
     if isinstance(file, io.BytesIO):
         return np.frombuffer(bytearray(file.getvalue()), VALUE_TYPE).reshape(total, width)
-    return np.asarray(np.memmap(file, VALUE_TYPE, mode="c", shape=(total, width)))
+    return np.asarray(np.memmap(file, VALUE_TYPE, mode="r", shape=(total, width)))

@@ -1,5 +1,6 @@
 """The prepared form: `dataset.json`, and a file of raw float32 per split and modality."""
 
+import glob
 import json
 import os
 import shutil
@@ -33,6 +34,8 @@ def staged(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists; choose another folder or delete it")
+    for left_by_a_kill in folder.parent.glob(f".{glob.escape(folder.name)}.{'?' * 8}.partial"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
     staging = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     staging.mkdir(parents=True)
     try:

@@ -10,6 +10,7 @@ import numpy as np
 from fastmsa.errors import InputError
 
 BLOCK_BYTES = 64 << 20
+_MOST_EMPTY_ROWS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,8 +22,11 @@ class Payload:
     size: int
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
+        position = self.file.tell()  # the unpickler may still be at work in this file
         self.file.seek(self.offset + start)
-        return self.file.read(self.size if size is None else size)
+        data = self.file.read(self.size if size is None else size)
+        self.file.seek(position)
+        return data
 
 
 class StoredArray:
@@ -56,7 +60,9 @@ class StoredArray:
                 fits = isinstance(data, list) and len(data) == count
             else:
                 fits = isinstance(data, Payload) and data.size == count * dtype.itemsize
-            if not fits:
+            # Rows of no bytes are the one way for a small file to claim any number of clips.
+            hollow = count * dtype.itemsize == 0 and max(stored_shape, default=0) > _MOST_EMPTY_ROWS
+            if hollow or not fits:
                 raise ValueError("an array's data do not fit its shape")
         self._data, self._dtype, self._stored_shape, self._axes = data, dtype, stored_shape, axes
         self.shape = tuple(stored_shape[axis] for axis in axes)
