@@ -1,0 +1,160 @@
+"""AMTE's percentile-threshold exchange (its equations 4 to 6, 9 and 10)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastmsa.functional.attention import (
+    Stream,
+    attention_kernels,
+    attention_reference,
+    attention_weights,
+    zero_padded_heads,
+)
+from fastmsa.functional.backend import compute_dtype, use_triton
+from fastmsa.functional.checks import Arguments, check_fraction
+from fastmsa.functional.fused import fused
+from fastmsa.functional.linear import Weights
+from fastmsa.functional.padding import zero_padding
+
+QUOTA_UNIT = 2**40
+
+
+def _quota(ratio: float) -> int:
+    """`ratio` in units of 2**-40, so that ceil(ratio · (m - 1)) is integer arithmetic.
+
+    Rounding down discards the error of the float: 0.14 · 50 gives 7, not 8.
+    """
+    return max(math.floor(ratio * QUOTA_UNIT), 1) if ratio > 0 else 0
+
+
+def _select(scores: Tensor, mask: Tensor | None, quota: int) -> Tensor:
+    """The tokens to exchange, (B, N): candidates strictly below the quantile."""
+    candidate = (torch.arange(scores.shape[1], device=scores.device) > 0).expand_as(scores)
+    if mask is not None:
+        candidate = candidate & mask.bool()
+    scores = torch.where(candidate & ~scores.isnan(), scores, math.inf)
+    gaps = (candidate.sum(1, keepdim=True) - 1).clamp(min=0)
+    rank = (gaps * quota + (QUOTA_UNIT - 1)) // QUOTA_UNIT
+    ordered = torch.nn.functional.pad(scores.sort(1).values, (0, 1))  # N may be 0
+    return scores < ordered.gather(1, rank)
+
+
+def _exchange_reference(
+    x: Tensor,
+    scores: Tensor,
+    donor: Tensor,
+    quota: int,
+    mask: Tensor | None,
+    donor_mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    exchanged = _select(scores.detach(), mask, quota)
+    wide = torch.promote_types(donor.dtype, torch.float32)
+    total = zero_padding(donor, donor_mask).sum(1, keepdim=True, dtype=wide)
+    if donor_mask is None:
+        mean = total / torch.sym_max(donor.shape[1], 1)
+    else:
+        mean = total / donor_mask.bool().sum(1).clamp(min=1)[:, None, None]
+    return zero_padding(x + zero_padding(mean, exchanged), mask).to(x.dtype), exchanged
+
+
+def exchange_add(
+    x: Tensor,
+    scores: Tensor,
+    donor: Tensor,
+    ratio: float = 0.2,
+    *,
+    mask: Tensor | None = None,
+    donor_mask: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Adds the donor's mean token to the tokens that score below the `ratio` quantile.
+
+    The candidates are the real tokens after token 0. Ties at the threshold stay as they are.
+
+    Args:
+        x: (B, N, D).
+        scores: (B, N). They get no gradient.
+        donor: (B, M, D). One with no real token adds zero.
+        ratio: from 0 to 1.
+        mask, donor_mask: (B, N) and (B, M), true for real tokens.
+
+    Returns:
+        (B, N, D), with zeros in padded rows.
+    """
+    arguments = Arguments("x", x, "B N D")
+    arguments.floats("scores", scores, "B N", any_float=True)
+    arguments.floats("donor", donor, "B M D")
+    arguments.mask("mask", mask, "B N")
+    arguments.mask("donor_mask", donor_mask, "B M")
+    quota = _quota(check_fraction("ratio", ratio))
+    if use_triton(backend, x):
+        return fused("exchange", [x, scores.detach(), donor, mask, donor_mask], [quota], [0.0])[0]
+    return _exchange_reference(x, scores, donor, quota, mask, donor_mask)[0]
+
+
+def attend_and_exchange(
+    q: Tensor,
+    stream: Stream,
+    donor: Tensor,
+    ratio: float,
+    out: Weights | None,
+    residual: Tensor | None,
+    donor_mask: Tensor | None,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    """`exchange_attention` on (B, N, H, E), unchecked, and which tokens it exchanged, (B, N)."""
+    quota, mask = _quota(check_fraction("ratio", ratio)), stream.mask
+    if use_triton(backend, q, head_dim=q.shape[-1]):
+        return attention_kernels(
+            q, [stream], out, residual, donor=donor, donor_mask=donor_mask, quota=quota
+        )
+    dtype = compute_dtype(q)
+    q = zero_padded_heads(q, mask).to(dtype)
+    scores = attention_weights(q.detach()[:, :1], stream.k.detach().to(dtype), mask).sum((1, 2))
+    attended = attention_reference(q, [stream], out, residual)
+    return _exchange_reference(attended, scores, donor, quota, mask, donor_mask)
+
+
+def exchange_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    donor: Tensor,
+    ratio: float = 0.2,
+    *,
+    out_weight: Tensor | None = None,
+    out_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    mask: Tensor | None = None,
+    donor_mask: Tensor | None = None,
+    backend: str = "auto",
+) -> Tensor:
+    """Self-attention, projection and residual, then `exchange_add` scored by token 0's attention.
+
+    If token 0 is padding, all scores are equal and nothing is exchanged.
+
+    Args:
+        q, k, v: (B, H, N, E), with any strides.
+        donor: (B, M, D).
+        ratio: from 0 to 1.
+        out_weight, out_bias: (D, H·E) and (D,), a linear map of the joined heads.
+        residual: (B, N, D).
+        mask, donor_mask: (B, N) and (B, M), true for real tokens.
+
+    Returns:
+        (B, N, D), with zeros in padded rows.
+    """
+    arguments = Arguments("q", q, "B H N E")
+    arguments.floats("k", k, "B H N E")
+    arguments.floats("v", v, "B H N E")
+    arguments.output(out_weight, out_bias, residual)
+    arguments.floats("donor", donor, "B M D")
+    arguments.mask("mask", mask, "B N")
+    arguments.mask("donor_mask", donor_mask, "B M")
+    out = None if out_weight is None else (out_weight, out_bias)
+    stream = Stream(k.transpose(1, 2), v.transpose(1, 2), mask)
+    return attend_and_exchange(
+        q.transpose(1, 2), stream, donor, ratio, out, residual, donor_mask, backend
+    )[0]

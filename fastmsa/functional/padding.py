@@ -1,0 +1,71 @@
+"""Masks, and the grouping of sequences by length that spares the reference most padding."""
+
+import torch
+from torch import Tensor
+
+
+def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
+    """`x`, (..., N, D), with zeros where `mask`, (..., N), is false. NaN there is cleared too."""
+    return x if mask is None else torch.where(mask.bool().unsqueeze(-1), x, 0)
+
+
+def attention_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """What to add to logits to hide padded keys. It is finite, so a row of padding is no NaN."""
+    bias = torch.zeros(mask.shape, dtype=dtype, device=mask.device)
+    return bias.masked_fill(~mask.bool(), torch.finfo(dtype).min)
+
+
+def reads_lengths(x: Tensor) -> bool:
+    """Whether shapes may depend on data: it stalls a GPU and breaks a compiled graph."""
+    return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def _group(lengths: list[int]) -> list[tuple[int, int]]:
+    """Cuts falling lengths into (count, room) groups, where a cut saves enough rows to pay."""
+    groups: list[tuple[int, int]] = []
+    for index, length in enumerate(lengths):
+        count, room = groups[-1] if groups else (0, 0)
+        if groups and (length > 0.7 * room or (room - length) * (len(lengths) - index) < 128):
+            groups[-1] = count + 1, room
+        else:
+            groups.append((1, length))
+    return groups
+
+
+class Buckets:
+    """Lays sequences out in one flat buffer, as a few padded batches of similar lengths.
+
+    Where lengths cannot be read there is one batch, padded to `longest`.
+
+    Attributes:
+        order: (B,) the sequences as they lie in the buffer.
+        start: (B,) each sequence's first row.
+        owner, position, real: (rows,) each row's sequence, its place there, and if it is no padding.
+    """
+
+    def __init__(self, lengths: Tensor, longest: int) -> None:
+        batch, device = lengths.shape[0], lengths.device
+        if reads_lengths(lengths) and batch > 0:
+            falling, self.order = lengths.sort(descending=True, stable=True)
+            self.shapes = _group(falling.tolist())
+        else:
+            self.order, self.shapes = torch.arange(batch, device=device), [(batch, longest)]
+        rooms, owners, positions = [], [], []
+        for members, (count, room) in zip(self.batches(self.order), self.shapes, strict=True):
+            rooms.append(torch.full_like(members, room))
+            owners.append(members[:, None].expand(count, room).flatten())
+            positions.append(torch.arange(room, device=device).repeat(count))
+        self.owner, self.position = torch.cat(owners), torch.cat(positions)
+        self.real = self.position < lengths[self.owner]
+        self.rank = self.order.argsort()
+        room_sizes = torch.cat(rooms)
+        self.start = (room_sizes.cumsum(0) - room_sizes)[self.rank]
+
+    def batches(self, ordered: Tensor) -> tuple[Tensor, ...]:
+        """(B, ...) in `order` -> (count, ...) per batch."""
+        return ordered.split_with_sizes([count for count, _ in self.shapes])
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """(rows, ...) -> (count, room, ...) per batch."""
+        parts = flat.split_with_sizes([count * room for count, room in self.shapes])
+        return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
