@@ -1,6 +1,7 @@
 """A `label.csv`, with or without media beside it."""
 
 import logging
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -42,6 +43,8 @@ def read_label_csv(path: Path, store: Store, extraction: Extraction) -> Dataset:
     ids, texts, split_rows = _ids(table), table.column("text"), _split_rows(table)
     labels = _labels(table, split_rows)
     features, extracted = _extract(path, ids, extraction)
+    if not extracted and not any(texts):
+        raise InputError("the text column is empty, and there are no media")
     splits: dict[str, Columns] = {}
     for split, all_rows in split_rows.items():
         rows = [row for row in all_rows if ids[row] not in extraction.failures]
@@ -54,11 +57,13 @@ def read_label_csv(path: Path, store: Store, extraction: Extraction) -> Dataset:
 
 
 def _ids(table: Table) -> list[str]:
-    names = [name for name in ("video_id", "clip_id") if name in table.names]
+    names: list[str] = [name for name in ("video_id", "clip_id") if name in table.names]
     if not (names := names or [name for name in table.names if name == "id"]):
         return [f"all-{row}" for row in range(len(table.rows))]
     lines: dict[str, int] = {}
     for line, *parts in zip(table.lines, *map(table.column, names), strict=True):
+        # pandas saves a column of whole numbers as 10.0 once it has held an empty cell.
+        parts = [re.sub(r"^(\d+)\.0+$", r"\1", part) for part in parts]
         if not all(parts):
             raise InputError(f"line {line} has no {names[parts.index('')]}")
         if (clip_id := ID_SEPARATOR.join(parts)) in lines:

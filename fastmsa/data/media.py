@@ -5,6 +5,7 @@ A recipe is the JSON in `Dataset.features`, such as
 Preparing and predicting both follow it, so a new clip gets the features a model was trained on.
 """
 
+import re
 import warnings
 from collections.abc import Mapping
 from functools import cache
@@ -31,7 +32,7 @@ SUFFIXES = {
     "audio": (".wav", ".flac", ".mp4", ".m4a", ".mov", ".mkv", ".webm", ".avi", ".mp3", ".ogg"),
     "vision": (".csv", ".npy"),
 }
-_OPENFACE_BOOKKEEPING = ("", "frame", "face", "face_id", "timestamp", "confidence", "success")
+_OPENFACE_FEATURE = re.compile(r"au\d+_[rc]|(gaze|pose|eye_lmk|p)_\w+|[xyzXYZ]_\d+")
 
 
 def extract_clip(
@@ -97,7 +98,7 @@ def _npy(path: Path) -> np.ndarray:
 
 
 def _feature_columns(table: Table) -> list[str]:
-    if not (names := [name for name in table.names if name not in _OPENFACE_BOOKKEEPING]):
+    if not (names := [name for name in table.names if _OPENFACE_FEATURE.fullmatch(name)]):
         raise InputError("the OpenFace file has no feature columns")
     return names
 

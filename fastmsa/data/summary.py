@@ -28,7 +28,7 @@ def summarize(
     Transcripts are measured in words, a lower bound on tokens, unless `count_tokens` is given.
     """
     labels = [clips.labels for clips in dataset.splits.values() if clips.labels is not None]
-    edges = np.histogram_bin_edges(np.concatenate(labels or [[]]).astype(float), _BINS)
+    edges = np.histogram_bin_edges(np.concatenate(labels or [np.empty(0)]).astype(float), _BINS)
     homes = defaultdict(list)
     for split, clips in dataset.splits.items():
         for clip_id in dict.fromkeys(clips.ids):

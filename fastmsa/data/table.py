@@ -1,6 +1,7 @@
 """Reads CSV files as spreadsheets save them: any separator, title rows, decimal commas."""
 
 import csv
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -12,6 +13,8 @@ from fastmsa.errors import InputError
 
 _SEPARATORS = ",;\t|"
 _TITLE_LINES = 50
+# OpenFace tells its 3-D landmarks from its 2-D ones by case alone: X_0 and x_0.
+_CASED = re.compile(r"(eye_lmk_)?[XYZ]_\d+")
 
 
 @dataclass
@@ -78,7 +81,10 @@ def read_table(path: Path, required: str) -> Table:
 
 
 def _names(header: Sequence[str]) -> list[str]:
-    return ["_".join(cell.lower().replace("-", " ").split()) for cell in header]
+    return [
+        cell if _CASED.fullmatch(cell) else "_".join(cell.lower().replace("-", " ").split())
+        for cell in header
+    ]
 
 
 def _find_header(lines: list[str], required: str) -> tuple[int, str]:

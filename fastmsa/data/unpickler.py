@@ -113,8 +113,9 @@ class _Unpickler(pickle._Unpickler):
         self.proto = 0
 
     def load(self) -> Any:
+        standard: dict[int, Callable[..., Any]] = self.dispatch
         handlers: dict[int, Callable[[], Any]] = {
-            code: partial(handler, self) for code, handler in self.dispatch.items()
+            code: partial(handler, self) for code, handler in standard.items()
         }
         handlers |= dict.fromkeys(_REFUSED_OPCODES, self.refuse_object)
         handlers |= {

@@ -46,7 +46,7 @@ def test_a_spreadsheets_file_reads_the_same(table):
     expected = load(table).fingerprint
     saved = (
         "\ufeffMy clips, 2nd try;;;;\r\n;;;;\r\nMode;Video ID;Clip ID; Text ;LABEL;\r\n"
-        'Train;-v;0002;"well, ""good""";1,5;\r\n;;;;\r\n'
+        'Train;-v;0002.0;"well, ""good""";1,5;\r\n;;;;\r\n'
         "train;-v;0001;NA;−0,25\r\nTEST;007;0001;还行;0"
     )
     assert load(write(table, saved)).fingerprint == expected
@@ -79,6 +79,7 @@ def test_faults_name_their_line(table, old, new, message):
 
 
 def test_failed_rows_stop_the_run_and_the_rest_is_not_redone(table, tmp_path, monkeypatch, caplog):
+    pytest.importorskip("joblib")
     paths = [tmp_path / f"{stem}.csv" for stem in STEMS]
     write(paths[0], OPENFACE[:-6])
     write(paths[2], OPENFACE)
@@ -99,6 +100,7 @@ def test_failed_rows_stop_the_run_and_the_rest_is_not_redone(table, tmp_path, mo
 
 
 def test_workers_keep_order_and_skipped_rows_are_recorded(table, tmp_path):
+    pytest.importorskip("joblib")
     write(table, "video_id,clip_id,text\n" + "".join(f"v,{row},a\n" for row in range(1, 41)))
     clips = sequences(range(1, 39), 3)
     for row, clip in enumerate([*clips, np.ones((2, 4)), np.array([print])], 1):
@@ -162,3 +164,9 @@ def test_openface_columns_are_taken_by_name(tmp_path):
         extract_clip({}, vision=path)
     with pytest.raises(InputError, match="several faces"):
         extract_clip(features, vision=write(path, OPENFACE.replace("4, 0", "4, 1")))
+
+
+def test_openface_landmarks_differ_by_case_and_remarks_are_no_feature(tmp_path):
+    path = write(tmp_path / "a.csv", "frame, success, x_0, X_0, pose_Tx, notes\n1, 1, 2, 3, 4, ok")
+    features = {"vision": media.vision_recipe(path)}
+    assert extract_clip(features, vision=path)["vision"].tolist() == [[2, 3, 4]]
