@@ -10,8 +10,13 @@ from fastmsa import __version__
 from fastmsa.errors import InputError
 
 COMMANDS: list[str] = [
+    "demo",
     "prepare",
     "inspect",
+    "train",
+    "eval",
+    "predict",
+    "ablate",
 ]
 
 

@@ -1,0 +1,1 @@
+"""Ablations, figures and the report."""

@@ -1,0 +1,1 @@
+"""Training, evaluation and checkpoints. The settings import without torch."""
