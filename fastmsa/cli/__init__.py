@@ -17,6 +17,7 @@ COMMANDS: list[str] = [
     "eval",
     "predict",
     "ablate",
+    "report",
 ]
 
 
