@@ -13,6 +13,7 @@ from fastmsa.data import Clips
 from fastmsa.errors import InputError
 from fastmsa.models.sentiment import SentimentModel
 from fastmsa.training import files
+from fastmsa.training.defaults import MODEL_DEFAULTS
 from fastmsa.training.examples import Examples, build_examples
 from fastmsa.training.hardware import Hardware
 from fastmsa.training.settings import NO_ENCODER, Settings, check_kind, check_names
@@ -25,6 +26,7 @@ ENCODER = "encoder"
 
 
 def network_class(name: str) -> Any:
+    check_names("model", [name], MODEL_DEFAULTS)
     return getattr(fastmsa, name.upper())
 
 

@@ -66,7 +66,7 @@ def _choose_device(name: str | torch.device) -> torch.device:
         raise InputError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if kind == "cpu":
         return torch.device("cpu")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise InputError(f"no device cuda:{index}: torch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", index)

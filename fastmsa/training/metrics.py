@@ -76,7 +76,7 @@ def merit(name: str, value: float) -> float:
 
 def flatten(scores: Mapping[str, Any]) -> dict[str, float]:
     """{"test": {"MAE": 1}} as {"test/MAE": 1}; JSON's null is NaN again."""
-    flat = {}
+    flat: dict[str, float] = {}
     for key, value in scores.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}/{name}": inner for name, inner in flatten(value).items()}

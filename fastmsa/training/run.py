@@ -60,11 +60,14 @@ def train(
         replace(settings, seed=seed)  # refuse a bad one before the others have trained
     world = World.join(Hardware.choose(settings.device, settings.precision).device)
     root = Path(out)
-    if not resume:
-        advice = "pass --resume to go on with its run, or choose another --out"
-        world.on_first(lambda: refuse_if_used(root, advice))
-    elif seeds and RunFolder(root).record_file.exists():
-        raise InputError(f"{root} holds a single run; choose another --out for several seeds")
+
+    def check_root() -> None:
+        if not resume:
+            refuse_if_used(root, "pass --resume to go on with its run, or choose another --out")
+        elif seeds and not any(root.glob("seed-*")):
+            refuse_if_used(root, "it holds no runs of several seeds, so choose another --out")
+
+    world.on_first(check_root)
     with ExitStack() as stack:
         if not world.is_first:
             stack.callback(logger.setLevel, logger.level)

@@ -46,7 +46,7 @@ class Source:
             modality: Standardizer(np.array(columns["mean"]), np.array(columns["deviation"]))
             for modality, columns in stored["statistics"].items()
         }
-        return cls(**stored | {"statistics": statistics})
+        return cls(stored["name"], stored["scale"], stored["features"], statistics)
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _check_trainable(what: str, dataset: Dataset) -> None:
     for split in ("train", "valid"):
         if split not in dataset.splits:
             raise InputError(
-                f"training needs a train and a valid split; {what} has {', '.join(dataset.splits)}"
+                f"training needs a train and a valid split, and {what} has no {split} split"
             )
         if dataset.splits[split].labels is None:
             raise InputError(f"the {split} split of {what} has no labels")

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import f1_score
 
 from fastmsa.errors import InputError
 from fastmsa.training.metrics import compute_metrics, summarise
@@ -33,6 +32,7 @@ def test_sims_scale_gives_mmsa_values():
 
 @given(st.lists(st.tuples(st.integers(-3, 3), st.integers(-3, 3)), min_size=1, max_size=30))
 def test_f1_is_weighted_by_the_true_classes(pairs):
+    f1_score = pytest.importorskip("sklearn.metrics").f1_score
     labels, predictions = np.array(pairs).T
     expected = f1_score(labels >= 0, predictions >= 0, average="weighted", zero_division=0)
     assert compute_metrics(labels, predictions)["Has0_F1_score"] == pytest.approx(expected)

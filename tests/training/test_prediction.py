@@ -112,6 +112,7 @@ def test_the_commands_score_files(run, expected, tmp_path, capsys):
 
 
 def test_a_media_clip_scores_as_in_training(tmp_path, encoder, capsys):
+    pytest.importorskip("opensmile")
     random, lines = np.random.default_rng(0), ["video_id,clip_id,text,label,mode"]
     for row, mode in enumerate(["train", "train", "valid", "test"]):
         clip = tmp_path / "Raw" / f"v{row}" / "1.wav"

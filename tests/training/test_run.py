@@ -83,6 +83,8 @@ def test_an_existing_run_is_never_overwritten(tmp_path):
         train(tmp_path, dataset(20, raw_text=False), resume=True)
     with pytest.raises(InputError, match="not empty"):
         train(tmp_path / "checkpoint", resume=True)
+    with pytest.raises(InputError, match="several seeds"):
+        train(tmp_path, resume=True, seeds=[0, 1])
     assert train(tmp_path, resume=True) == metrics
     assert before == {file: file.read_bytes() for file in tmp_path.rglob("*.*")}
 
