@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from fastmsa.errors import InputError
 from fastmsa.models.text_encoder import TextEncoder
+from fastmsa.training.captured import CapturedStep
 
 SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 SIZES = {
@@ -131,6 +132,23 @@ def test_autocast_is_as_accurate_as_the_padded_model(bert):
     with torch.autocast("cpu", torch.bfloat16):
         ours, theirs = bert(ids, mask), bert.model(ids).last_hidden_state
     assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_replayed_graph_follows_new_masks_and_redraws_attention_dropout(tmp_path):
+    folder = write_model(tmp_path, "roberta", hidden_dropout_prob=0.0, pad_token_id=0)
+    encoder = TextEncoder(folder, backend="triton").cuda()
+    step = CapturedStep(lambda ids: encoder(ids, ids > 0, capacity=32))
+    for seed in range(4):
+        torch.manual_seed(seed)
+        ids = (torch.randint(3, 40, (3, 9)) * (torch.rand(3, 9) < 0.7)).cuda()
+        expected = encoder.model(ids, attention_mask=ids > 0).last_hidden_state
+        torch.testing.assert_close(step(ids=ids)[ids > 0], expected[ids > 0], atol=1e-4, rtol=1e-4)
+    encoder.train()
+    step.reset()
+    *_, third, fourth = (step(ids=ids) for _ in range(4))
+    assert step.graphs == 1 and not torch.equal(third, fourth)
 
 
 def test_tokenize_lowers_capitals_only_and_truncates(tmp_path):
