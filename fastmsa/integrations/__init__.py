@@ -1,0 +1,1 @@
+"""fastmsa inside other codebases: patching ALMT-family models, and adapters for MMSA."""
