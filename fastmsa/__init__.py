@@ -21,6 +21,21 @@ _SUBPACKAGES = ("data", "functional", "nn")
 _HOMES = {
     "AMTE": "models.amte",
     "HTRN": "models.htrn",
+    "Predictor": "training.predictor",
+    "SentimentModel": "models.sentiment",
+    "Settings": "training.settings",
+    "TextEncoder": "models.text_encoder",
+    "CapturedStep": "training.captured",
+    "ablate": "analysis.ablation",
+    "demo": "training.demo",
+    "doctor": "diagnosis",
+    "evaluate": "training.scoring",
+    "load": "training.predictor",
+    "patch": "integrations.patching",
+    "predict": "training.scoring",
+    "prepare": "data",
+    "report": "analysis.report",
+    "train": "training.run",
 }
 __all__ = [*_SUBPACKAGES, *_HOMES]
 

@@ -43,11 +43,13 @@ def parameter_groups(model: SentimentModel, settings: Settings) -> list[dict[str
     depths = encoder_depths(model.encoder) if model.encoder else {}
     top = max(depths.values(), default=0)
     groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for parameter in model.trainable().values():
+    for name, parameter in model.trainable().items():
         rate = settings.fusion_lr
         if parameter in depths:
             rate = settings.encoder_lr * settings.layer_decay ** (top - depths[parameter])
-        decay = settings.weight_decay if parameter.ndim > 1 else 0.0
+        # Layers that run together stack their biases and norms, so rank alone does not tell.
+        is_matrix = parameter.ndim > 1 and not name.endswith(("bias", "norm.weight"))
+        decay = settings.weight_decay if is_matrix else 0.0
         groups.setdefault((rate, decay), []).append(parameter)
     return [
         {"params": parameters, "lr": rate, "weight_decay": decay}
