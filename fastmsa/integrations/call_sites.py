@@ -117,7 +117,7 @@ def find_call_sites(code: CodeType, filename: str) -> CallSites | None:
         return None
     for function in ast.walk(tree):
         if isinstance(function, ast.FunctionDef) and function.name == code.co_name:
-            first_line = min(node.lineno for node in (function, *function.decorator_list))
+            first_line = min([function.lineno, *[node.lineno for node in function.decorator_list]])
             if first_line == code.co_firstlineno:
                 sliced, returned = (
                     list(_reroute_sliced(function)),

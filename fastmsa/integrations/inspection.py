@@ -44,10 +44,11 @@ def forward_code(cls: type[nn.Module]) -> CodeType | None:
 
 
 class Record(NamedTuple):
-    """All that decides a module's behaviour, apart from its children and parameters' values."""
+    """All that decides a module's behaviour, apart from its children's and its weights."""
 
     cls: type[nn.Module]
     code: CodeType | None
+    children: tuple[str, ...]
     settings: tuple[tuple[str, Any], ...]
 
 
@@ -68,7 +69,8 @@ def record(name: str, module: nn.Module) -> Record:
     for key, value in (settings | module._buffers).items():
         if not _is_constant(value):
             raise Unfamiliar(f"{name} holds state of its own, {key}")
-    return Record(type(module), forward_code(type(module)), tuple(settings.items()))
+    cls = type(module)
+    return Record(cls, forward_code(cls), tuple(module._modules), tuple(settings.items()))
 
 
 def _functions(part: Record) -> Iterator[CodeType]:

@@ -99,7 +99,7 @@ def _transformer_layer(parts: Parts, x: Tensor, source: Tensor, backend: str) ->
     else:
         q, k, v = _project(parts, (x, source, source), backend)
         attended, out = attention(q, [Stream(k, v)], backend=backend), _pair(parts.out)
-    weights = [_pair(module) for module in (parts.last_norm, *parts.mlp)]
+    weights = [_pair(parts.last_norm), *map(_pair, parts.mlp)]
     y = feed_forward(attended, x, out, *weights, eps=parts.last_norm.eps, backend=backend)
     return y.to(torch.promote_types(x.dtype, y.dtype))  # as adding the residual does
 

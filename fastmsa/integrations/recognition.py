@@ -71,13 +71,15 @@ class Plan:
         parts = list(module.modules())
         if len(parts) != len(self.records) or has_global_hooks():
             return False
-        for part, (cls, code, settings) in zip(parts, self.records, strict=True):
+        for part, (cls, code, children, settings) in zip(parts, self.records, strict=True):
             # Hooks on the module itself run as ever, around its forward.
             if part is not module and (type(part) is not cls or is_intercepted(part)):
                 return False
             if not torch.compiler.is_compiling() and forward_code(cls) is not code:
                 return False
-            if isinstance(part, nn.Dropout) and part.training and part.p > 0:
+            if tuple(part._modules) != children:
+                return False
+            if isinstance(part, nn.Dropout) and part.p > 0 and (part.training or module.training):
                 return False
             for name, value in settings:
                 now = getattr(part, name, None)
@@ -119,7 +121,7 @@ def _check_structure(module: Any) -> int:
     except (AttributeError, TypeError, ValueError) as error:
         raise Unfamiliar(f"its layers are not laid out as ALMT's: {error}") from None
     names = {part: name for name, part in module.named_modules()}
-    used = set()
+    used: set[nn.Parameter] = set()
     for parts in found:
         projections, norms = zip(*parts.inputs, strict=True)
         for cls, group, biased in (
@@ -170,9 +172,6 @@ def _trials(module: nn.Module, plan: Plan) -> Iterator[str]:
         for weight in module.parameters()
     }
     twin = copy.deepcopy(module, weights)  # the memo puts the random weights in place
-    for part in twin.modules():
-        if isinstance(part, nn.Dropout):
-            part.p = 0.0  # while a dropout is active, the original code runs
     inputs: list[Tensor] = [random(2, length, plan.width) for length in _TRIAL_LENGTHS[plan.kind]]
     leaves = dict(zip(plan.inputs, inputs, strict=True)) | dict(twin.named_parameters())
     operations = OnlySmoothOperations()
@@ -186,7 +185,9 @@ def _trials(module: nn.Module, plan: Plan) -> Iterator[str]:
         return difference(observe(original, leaves), found, _TRIAL_TOLERANCE)
 
     for mode in ("evaluation", "training"):
-        twin.train(mode == "training")
+        for part in twin.train(mode == "training").modules():
+            if isinstance(part, nn.Dropout) and part.training:
+                part.p = 0.0  # in training with dropout, the original code runs
         for flag in (False, True) if plan.flag else (False,):
             if mismatch := compare(flag):
                 yield f"it computes something else in {mode}: {mismatch}"

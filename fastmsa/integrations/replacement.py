@@ -6,6 +6,7 @@ A replaced `forward` on the instance would stay bound to the first module in any
 import functools
 import logging
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -113,10 +114,14 @@ def call_sites(cls: type[nn.Module]) -> CallSites | None:
     return None if code is None else find_call_sites(code, code.co_filename)
 
 
-@functools.cache
 def caller_class(original: type[nn.Module]) -> type[nn.Module]:
     """Runs the same `forward`, and tells the modules that it calls which rows it reads."""
-    code, sites = forward_code(original), call_sites(original)
+    return _caller_class(original, forward_code(original))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _caller_class(original: type[nn.Module], code: CodeType | None) -> type[nn.Module]:
+    sites = call_sites(original)
     if sites is None:
         return original
     rerouted = sites.function(original.forward)

@@ -2,6 +2,11 @@
 
 import copy
 import io
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -211,3 +216,27 @@ def test_an_unrelated_model_is_reported():
     summary = patch(nn.TransformerEncoderLayer(8, 2, 8))
     assert not summary.replaced
     assert "(model)  TransformerEncoderLayer is not one of ALMT's layers" in str(summary)
+
+
+ON_THE_KERNELS = """
+from fastmsa.functional import fused
+from tests.integrations.helpers import assert_same, patched_copy, stand_in
+
+launched, launch = set(), fused._forward
+fused._forward = lambda name, *arguments: launched.add(name) or launch(name, *arguments)
+plain = stand_in()
+assert_same(patched_copy(plain, backend="triton")[0], plain, *plain.random_inputs(2))
+print(*sorted(launched))
+"""
+
+
+@pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
+def test_the_kernels_give_the_same_outputs_and_gradients():
+    run = subprocess.run(
+        [sys.executable, "-c", ON_THE_KERNELS],
+        env=os.environ | {"TRITON_INTERPRET": "1"},  # it must be set before Triton is imported
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert run.stdout.split() == ["attention", "feed_forward", "linears"], run.stderr

@@ -77,6 +77,11 @@ class Doubled(nn.Linear):
         return 2 * super().forward(x)
 
 
+class AlwaysDropping(nn.Dropout):
+    def forward(self, x):
+        return nn.functional.dropout(x, self.p, training=True)
+
+
 class PostNorm(Stack):
     def forward(self, x):
         for attention, mlp in self.layers:
@@ -127,6 +132,8 @@ CHANGES = {
         ),
         "to_q is not a plain Linear",
     ),
+    "dropout in evaluation": (assign(f"{HEADS}.to_out", "1", AlwaysDropping()), "in evaluation"),
+    "one module twice": (lambda e: e.get_submodule(MLP).append(e.get_submodule(MLP)[1]), "else"),
     "relu": (assign(MLP, "1", nn.ReLU()), "something else"),
     "tanh gelu": (assign(f"{MLP}.1", "approximate", "tanh"), "something else"),
     "eps": (assign("layers.0.0.norm_k", "eps", 0.1), "eps"),
