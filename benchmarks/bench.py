@@ -150,7 +150,8 @@ class Bench:
         usual: dict[str, float] = {}
         for name, contender in list(contenders.items())[1:]:
             try:
-                error = measure.relative_error(measure.warm_up(contender, self.device), truth)
+                checked = measure.warm_up(contender, self.device)
+                error = measure.relative_error(checked, truth, contender.precision)
             except Exception as failure:  # a baseline that cannot compile must not cost the others
                 yield name, f"{type(failure).__name__}: {str(failure).strip()[:300]}"
                 continue

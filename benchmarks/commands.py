@@ -1,4 +1,4 @@
-"""Times each model command, start-up included, on a small and a large generated input.
+"""Times each command, start-up included, on a small and a large generated input.
 
     python -m benchmarks.commands FOLDER [--gigabytes 0.137 1.37]
 
@@ -41,6 +41,7 @@ def measure_size(folder: Path, gigabytes: float) -> dict[str, dict[str, float]]:
         "train htrn, one epoch": measure("train", "htrn", data, "--out", folder / "htrn", *epoch),
         "eval": measure("eval", run, data),
         "predict": measure("predict", run, data),
+        "report": measure("report", run),
         "ablate, four epochs": measure("ablate", "htrn", data, *study, *epoch),
     }
 
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, nargs="+", default=[0.137, 1.37])
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)
-    results: dict[str, object] = {"--help": measure("--help"), "demo": measure("demo")}
+    results: dict[str, object] = {name: measure(name) for name in ("--help", "doctor", "demo")}
     for gigabytes in options.gigabytes:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             results[f"{gigabytes} GB"] = measure_size(Path(folder), gigabytes)

@@ -51,16 +51,16 @@ def stages(folder: Path, rehearse: bool) -> list[Stage]:
         for path in sorted(ROOT.glob("tests/**/test_*.py"))
         if path.parent.name == "kernels" or "cuda" in path.read_text(encoding="utf-8")
     ]
+    # A process each, so that a fault on the device spoils only its own group.
+    timed = {"operations": 0.64, "networks": 0.82, "full_model": 1.0}
+    suites = {name: f"benchmarks/test_{name}.py" for name in timed}
     first = {
         "tests": [*files, "-p", "benchmarks.gpu", "-ra", *workers],
         # Compiling is most of the time. It runs in parallel here, untimed, and fills the caches.
-        "compile": ["benchmarks", *options, "--benchmark-disable", *workers],
+        "compile": [*suites.values(), *options, "--benchmark-disable", *workers],
     }
-    # A process each, so that a fault on the device spoils only its own group.
-    timed = {"operations": 0.64, "networks": 0.82, "full_model": 1.0}
     return [Stage(first, 0.54)] + [
-        Stage({name: [f"benchmarks/test_{name}.py", *options]}, deadline)
-        for name, deadline in timed.items()
+        Stage({name: [suites[name], *options]}, deadline) for name, deadline in timed.items()
     ]
 
 

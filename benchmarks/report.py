@@ -25,6 +25,7 @@ CPU_TARGETS = {
     "network/HTRN/mosi/64/backward/fp32": "4× plain",
     "network/AMTE/mosi/64/backward/fp32": "5× plain",
     "network/AMTE/mosi-unaligned/64/backward/fp32": "50× plain, 0.1× memory",
+    "network/patched ALMT/mosi-unaligned/64/backward/fp32": "20× plain",
 }
 H100_TARGETS = {
     "step/HTRN/mosi-unaligned/64/backward/bf16": "10× plain, 2× best, 6 ms",

@@ -47,6 +47,14 @@ def test_a_wrong_result_is_never_timed_or_saved(tmp_path, wrong):
     assert not contenders["fastmsa"].samples and not list(tmp_path.iterdir())
 
 
+def test_only_16_bits_excuse_a_flipped_row_and_padding_hides_nothing():
+    truth = torch.cat([torch.ones(5, 4), torch.zeros(20, 4)])
+    flipped = truth.index_fill(0, torch.tensor([1]), 2)
+    assert measure.relative_error([flipped], [truth], "bf16") == 0
+    assert measure.relative_error([flipped], [truth], "fp32") == pytest.approx(5**-0.5)
+    assert measure.relative_error([truth * 1.5], [truth], "bf16") == 0.5
+
+
 def test_a_case_measured_again_replaces_only_itself(tmp_path):
     for name, ms in (("a", 1), ("b", 2), ("a", 3)):
         path = results.save(tmp_path, "Some CPU, 2 threads", "cpu", name, case(plain=ms))
