@@ -36,6 +36,7 @@ _HOMES = {
     "prepare": "data",
     "report": "analysis.report",
     "train": "training.run",
+    "unpatch": "integrations.patching",
 }
 __all__ = [*_SUBPACKAGES, *_HOMES]
 

@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastmsa.functional.backend import wide
 from fastmsa.kernels.launch import (
     View,
     arithmetic,
@@ -24,7 +25,6 @@ from fastmsa.kernels.launch import (
     launch,
     opaque,
     view,
-    wide,
 )
 from fastmsa.kernels.reduction import Reductions
 from fastmsa.kernels.tiles import (
@@ -132,7 +132,7 @@ def _gather(
 def _arrange(
     branch: Branch,
     shared: Shared,
-    results: tuple[tl.tensor, ...],
+    results: "tuple[tl.tensor, ...]",
     LAYOUT: tl.constexpr,
     MATH: tl.constexpr,
 ) -> None:
@@ -161,7 +161,7 @@ def _arrange(
 def _arrange_backward(
     branch: Branch,
     shared: Shared,
-    grads: tuple[View, ...],
+    grads: "tuple[View, ...]",
     norm_sums: tl.tensor,
     d_prefix: tl.tensor,
     LAYOUT: tl.constexpr,
@@ -214,9 +214,9 @@ def _arrange_backward(
 
 @triton.jit
 def arrange_forward_kernel(
-    branches: tuple[Branch, ...],
+    branches: "tuple[Branch, ...]",
     shared: Shared,
-    results: tuple[tl.tensor, ...],
+    results: "tuple[tl.tensor, ...]",
     COUNT: tl.constexpr,
     LAYOUT: tl.constexpr,
     MATH: tl.constexpr,
@@ -228,9 +228,9 @@ def arrange_forward_kernel(
 
 @triton.jit
 def arrange_backward_kernel(
-    branches: tuple[Branch, ...],
+    branches: "tuple[Branch, ...]",
     shared: Shared,
-    grads: tuple[View, ...],
+    grads: "tuple[View, ...]",
     norm_sums: tl.tensor,
     d_prefix: tl.tensor,
     COUNT: tl.constexpr,

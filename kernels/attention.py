@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastmsa.functional.backend import wide
 from fastmsa.kernels import exchange
 from fastmsa.kernels.attention_kernels import (
+    Steps,
     attention_backward_kernel,
     attention_forward_kernel,
     scores_kernel,
@@ -27,7 +29,6 @@ from fastmsa.kernels.launch import (
     launch,
     opaque,
     view,
-    wide,
     widened,
 )
 from fastmsa.kernels.projection import Stage, branches, pack, project, row_block
@@ -121,10 +122,11 @@ def _run(
     projection = pack(stage, dtype) if plan.fused and stage else (None, None)
     exchanging = operands.pack() if plan.fused and operands else None
     pair = streams[0], streams[1] if len(streams) > 1 else None
-    arguments = given.queries(), *pair, *views, *projection, exchanging, plan.tiles, plan.heads
+    steps = Steps(*[constant(part is not None) for part in (pair[1], projection[0], exchanging)])
+    arguments = given.queries(), *pair, *views, *projection, exchanging, plan.tiles, steps
     programs = plan.samples * plan.shares * plan.tiles
     options = {"num_warps": plan.warps, "num_stages": 1 if plan.heads.BLOCK_Q.value == 16 else 2}
-    launch(kernel, programs, given.q.device, *arguments, arithmetic(dtype), **options)
+    launch(kernel, programs, given.q.device, *arguments, plan.heads, arithmetic(dtype), **options)
 
 
 def _project_apart(stage: Stage, dtype: torch.dtype) -> None:

@@ -5,6 +5,8 @@ steps through memory that only it touches, which stays in cache, with a barrier 
 sequences give each program a head and a tile, and leave the other steps to launches of their own.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -25,6 +27,14 @@ from fastmsa.kernels.softmax import (
     store_heads,
 )
 from fastmsa.kernels.tiles import indices, inline, is_real, reveal, span
+
+
+class Steps(NamedTuple):
+    """Which of `second`, `stage` and `exchange` are given. Not every Triton can ask them itself."""
+
+    SECOND: Any
+    PROJECT: Any
+    EXCHANGE: Any
 
 
 @inline
@@ -90,6 +100,7 @@ def attention_forward_kernel(
     shape: Shape,
     exchange: Exchange,
     tiles: tl.tensor,
+    STEPS: tl.constexpr,
     HEADS: tl.constexpr,
     MATH: tl.constexpr,
 ) -> None:
@@ -101,16 +112,16 @@ def attention_forward_kernel(
             head = head_block(share * HEADS.PER_PROGRAM + step, HEADS.BLOCK_H)
             q = load_heads(queries.q, sample, rows, head, real, HEADS)
             y = attend(queries, stream, q, sample, rows, head, first, end, HEADS, MATH)
-            if second is not None:
+            if STEPS.SECOND:
                 y += attend(queries, second, q, sample, rows, head, first, end, HEADS, MATH)
             if residual is not None:
                 y += load_heads(residual, sample, rows, head, real, HEADS)
             store_heads(joined, sample, rows, head, rows < end, y, HEADS)
-    if stage is not None or exchange is not None:
+    if STEPS.PROJECT or STEPS.EXCHANGE:
         tl.debug_barrier()
-    if stage is not None:
+    if STEPS.PROJECT:
         project_tile(stage, shape, sample, tile, tile, HEADS.BLOCK_Q, MATH)
-    if exchange is not None:
+    if STEPS.EXCHANGE:
         _store_scores(queries, stream, exchange.scores, sample, tile, HEADS, MATH)
         tl.debug_barrier()
         exchange_tile(exchange, sample, tile, 16, MATH)
@@ -139,7 +150,7 @@ def _store_key_gradients(
     queries: Queries,
     stream: Stream,
     d_joined: View,
-    place: tuple[tl.tensor, ...],
+    place: "tuple[tl.tensor, ...]",
     tiles: tl.tensor,
     HEADS: tl.constexpr,
     MATH: tl.constexpr,
@@ -164,17 +175,18 @@ def attention_backward_kernel(
     shape: Shape,
     exchange: Exchange,
     tiles: tl.tensor,
+    STEPS: tl.constexpr,
     HEADS: tl.constexpr,
     MATH: tl.constexpr,
 ) -> None:
     """Program i owns query tile i and key tile i, so every gradient has one writer."""
     place = _locate(queries, tiles, HEADS)
     sample, share, tile, first, end = place
-    if exchange is not None:
+    if STEPS.EXCHANGE:
         for start in range(0, exchange.D, exchange.BLOCK_D):
             exchange_backward_tile(exchange, sample, indices(start, exchange.BLOCK_D), MATH)
         tl.debug_barrier()
-    if stage is not None:
+    if STEPS.PROJECT:
         project_tile(stage, shape, sample, tile, tile, HEADS.BLOCK_Q, MATH)
         tl.debug_barrier()
 
@@ -188,15 +200,15 @@ def attention_backward_kernel(
                 queries, stream, d_joined, sample, rows, head, first, end, HEADS, MATH
             )
             along += part
-            if second is not None:
+            if STEPS.SECOND:
                 more, part = query_gradient(
                     queries, second, d_joined, sample, rows, head, first, end, HEADS, MATH
                 )
                 total, second_along = total + more, second_along + part
             store_heads(d_q, sample, rows, head, rows < end, total, HEADS)
         _store_gate_gradient(stream, along, sample, share, rows, end, HEADS, MATH)
-        if second is not None:
+        if STEPS.SECOND:
             _store_gate_gradient(second, second_along, sample, share, rows, end, HEADS, MATH)
     _store_key_gradients(queries, stream, d_joined, place, tiles, HEADS, MATH)
-    if second is not None:
+    if STEPS.SECOND:
         _store_key_gradients(queries, second, d_joined, place, tiles, HEADS, MATH)

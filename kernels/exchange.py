@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastmsa.functional.backend import wide
 from fastmsa.kernels.launch import (
     arithmetic,
     block,
@@ -21,7 +22,6 @@ from fastmsa.kernels.launch import (
     launch,
     opaque,
     view,
-    wide,
 )
 from fastmsa.kernels.tiles import indices, inline, is_real, load_tile, reveal, span, store_tile
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastmsa.kernels.launch import DTYPES
+from fastmsa.functional.fused import DTYPES
 from fastmsa.kernels.projection import Stage, branches, grouped, norm_sums, project, row_block
 from fastmsa.kernels.reduction import Reductions
 
@@ -21,11 +21,11 @@ def outputs(inputs: Sequence[Any]) -> int:
 def allocate(inputs: Sequence[Any], ints: Sequence[int]) -> list[Tensor]:
     *rows, width = inputs[1].shape
     widths = [width] * 3 + [inputs[6].shape[-2]] * 2
-    return [inputs[1].new_empty((*rows, w), dtype=list(DTYPES)[ints[0]]) for w in widths]
+    return [inputs[1].new_empty((*rows, w), dtype=DTYPES[ints[0]]) for w in widths]
 
 
 def _row_block(y: Tensor) -> int:
-    return row_block(y.shape[0] * y.shape[1], y.shape[2], y.dtype)
+    return min(row_block(y.shape[0] * y.shape[1], y.shape[2], y.dtype), 32)  # more would spill
 
 
 def forward(inputs: Sequence[Any], results: Sequence[Any], ints: Any, floats: Any) -> None:

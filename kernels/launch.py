@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastmsa.errors import InputError
+from fastmsa.functional.backend import wide
 
 DTYPES = {
     torch.float32: tl.float32,
@@ -77,14 +78,10 @@ def blocks(size: int, step: int) -> int:
     return -(-size // step)
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def arithmetic(dtype: torch.dtype) -> Arithmetic:
     tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if dtype == torch.bfloat16 and triton.knobs.runtime.interpret and not _interprets_bfloat16():
-        raise InputError("backend 'triton' cannot run: Triton's interpreter miscomputes bfloat16")
+    if dtype == torch.bfloat16 and triton.knobs.runtime.interpret:
+        _check_interpreted_bfloat16()
     names = DTYPES[dtype], DTYPES[wide(dtype)], "tf32" if tf32 else "ieee"
     return Arithmetic(*map(constant, names))
 
@@ -96,10 +93,12 @@ def _square_kernel(x: tl.tensor, y: tl.tensor) -> None:
 
 
 @cache
-def _interprets_bfloat16() -> bool:
-    square = torch.empty(16, 16)
-    _square_kernel[(1,)](torch.ones(16, 16, dtype=torch.bfloat16), square)
-    return bool((square == 16).all())
+def _check_interpreted_bfloat16() -> None:
+    """Unless it has been patched, the interpreter multiplies bfloat16's bits as integers."""
+    ones, square = torch.ones(16, 16, dtype=torch.bfloat16), torch.empty(16, 16)
+    _square_kernel.run(ones, square, grid=(1,), warmup=False)
+    if not (square == 16).all():
+        raise InputError("backend 'triton' cannot run: Triton's interpreter miscomputes bfloat16")
 
 
 def launch(
@@ -108,4 +107,5 @@ def launch(
     """Runs `programs` programs on `device`, which need not be the current one."""
     if programs > 0:
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            kernel[(programs,)](*arguments, enable_fp_fusion=True, **options)
+            # Unless told that it may use every register, the assembler spills to save a few.
+            kernel[(programs,)](*arguments, enable_fp_fusion=True, maxnreg=255, **options)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastmsa.kernels.launch import DTYPES
+from fastmsa.functional.fused import DTYPES
 from fastmsa.kernels.projection import Stage, branches, grouped, norm_sums, project, row_block
 from fastmsa.kernels.reduction import Reductions
 
@@ -22,7 +22,7 @@ def outputs(inputs: Sequence[Any]) -> int:
 
 
 def allocate(inputs: Sequence[Any], ints: Sequence[int]) -> list[Tensor | None]:
-    dtype = list(DTYPES)[ints[0]]
+    dtype = DTYPES[ints[0]]
     ys, normed = [], []
     for x, weight, _, scale, _, _ in batched(inputs, FIELDS):
         rows = (*weight.shape[:-2], *x.shape[weight.ndim - 2 : -1])

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastmsa.functional.backend import wide
 from fastmsa.kernels.launch import (
     arithmetic,
     block,
@@ -37,6 +38,8 @@ from fastmsa.kernels.tiles import (
     standardise_backward,
     store_tile,
 )
+
+MANY_ROWS = 8192
 
 
 class Stage(NamedTuple):
@@ -143,8 +146,8 @@ def _project_if_mine(stage: Stage, shape: Shape, BLOCK_M: tl.constexpr, MATH: tl
 
 @triton.jit
 def projection_kernel(
-    stages: tuple[Stage, ...],
-    shapes: tuple[Shape, ...],
+    stages: "tuple[Stage, ...]",
+    shapes: "tuple[Shape, ...]",
     COUNT: tl.constexpr,
     CHAINED: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -188,13 +191,13 @@ def pack(
 
 def row_block(rows: int, norm_width: int, dtype: torch.dtype) -> int:
     """Few rows take small tiles, to occupy more of the GPU; many take large ones, to reuse weights."""
-    return 64 if rows >= 8192 and norm_width <= 128 and dtype.itemsize == 2 else 16
+    return 64 if rows >= MANY_ROWS and norm_width <= 128 and dtype.itemsize == 2 else 16
 
 
 def norm_sums(x: Tensor, groups: int, block_m: int) -> Tensor:
     """The buffer for a stage's `norm_sums`, where `x` is its `norm_input`."""
     shape = 2, groups, blocks(x.shape[1], block_m), x.shape[2]
-    return x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
+    return x.new_empty(shape, dtype=wide(x.dtype))
 
 
 def project(

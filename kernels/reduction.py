@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastmsa.functional.backend import wide
 from fastmsa.kernels.launch import (
     arithmetic,
     blocks,
@@ -15,7 +16,6 @@ from fastmsa.kernels.launch import (
     launch,
     opaque,
     view,
-    wide,
     widened,
 )
 from fastmsa.kernels.tiles import dot, indices, inline, is_real, load_tile, reveal, span, store_tile
@@ -73,7 +73,7 @@ def _reduce_if_mine(job: Job, BLOCK: tl.constexpr, STEP: tl.constexpr, MATH: tl.
 
 @triton.jit
 def reduction_kernel(
-    jobs: tuple[Job, ...],
+    jobs: "tuple[Job, ...]",
     COUNT: tl.constexpr,
     BLOCK: tl.constexpr,
     STEP: tl.constexpr,

@@ -242,8 +242,8 @@ def _load_query_side(
 @inline
 def _softmax_backward(
     queries: Queries,
-    query_side: tuple[tl.tensor, ...],
-    key_side: tuple[tl.tensor, ...],
+    query_side: "tuple[tl.tensor, ...]",
+    key_side: "tuple[tl.tensor, ...]",
     rows: tl.tensor,
     keys: tl.tensor,
     head: tl.tensor,

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastmsa.errors import InputError
-from fastmsa.functional.backend import compute_dtype, use_triton, without_autocast
+from fastmsa.functional.backend import compute_dtype, use_triton, wide, without_autocast
 from fastmsa.functional.checks import Arguments, check_counts, check_fraction
 from fastmsa.functional.fused import fused
 from fastmsa.functional.linear import Weights, linear
@@ -33,14 +33,14 @@ def zero_padded_heads(x: Tensor, mask: Tensor | None) -> Tensor:
 
 def attention_weights(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
     """The softmax itself, (B, H, N, M), in at least float32."""
-    wide = torch.promote_types(q.dtype, torch.float32)
+    dtype = wide(q.dtype)
     with without_autocast(q):
-        keys = zero_padded_heads(k, mask).to(wide)
-        logits = q.to(wide).transpose(1, 2) @ keys.permute(0, 2, 3, 1) * q.shape[-1] ** -0.5
+        keys = zero_padded_heads(k, mask).to(dtype)
+        logits = q.to(dtype).transpose(1, 2) @ keys.permute(0, 2, 3, 1) * q.shape[-1] ** -0.5
         if mask is None:
             return logits.softmax(-1)
         mask = mask.bool()[:, None, None]
-        return (logits + attention_bias(mask, wide)).softmax(-1) * mask
+        return (logits + attention_bias(mask, dtype)).softmax(-1) * mask
 
 
 def _softmax_attention(

@@ -85,5 +85,10 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if autocasting(x) else x.dtype
 
 
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums are kept in: float32 at least."""
+    return dtype if dtype == torch.float64 else torch.float32
+
+
 def without_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastmsa.functional.backend import use_triton
+from fastmsa.functional.backend import use_triton, wide
 from fastmsa.functional.fused import fused
 from fastmsa.functional.linear import EPS, Projection, Weights, layer_norm, linear, linears
 from fastmsa.functional.padding import Buckets, reads_lengths, zero_padding
@@ -68,7 +68,7 @@ def _stored_sinusoids(length: int, width: int, dtype: torch.dtype, device: torch
 
 def _positions(length: int, like: Tensor) -> Tensor:
     """At least `length` positions, as wide as `like`."""
-    width, dtype = like.shape[-1], torch.promote_types(like.dtype, torch.float32)
+    width, dtype = like.shape[-1], wide(like.dtype)
     if torch.compiler.is_compiling():
         return sinusoids(length, width, dtype, like.device)
     return _stored_sinusoids(max(1024, 1 << length.bit_length()), width, dtype, like.device)
@@ -111,7 +111,7 @@ def _embed_reference(
     masks = buckets.split(buckets.real)
     pooled = torch.cat([pool(*batch) for batch in zip(queries, batches, masks, strict=True)])
     attended = project_pooled(pooled, value, heads).index_select(0, buckets.rank)
-    return attended, kept.expand(frames.shape[0], -1, -1)
+    return attended, kept.to(attended.dtype).expand(frames.shape[0], -1, -1)
 
 
 def embed(

@@ -12,7 +12,7 @@ from fastmsa.functional.attention import (
     attention_weights,
     zero_padded_heads,
 )
-from fastmsa.functional.backend import compute_dtype, use_triton
+from fastmsa.functional.backend import compute_dtype, use_triton, wide
 from fastmsa.functional.checks import Arguments, check_fraction
 from fastmsa.functional.fused import fused
 from fastmsa.functional.linear import Weights
@@ -50,8 +50,7 @@ def _exchange_reference(
     donor_mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     exchanged = _select(scores.detach(), mask, quota)
-    wide = torch.promote_types(donor.dtype, torch.float32)
-    total = zero_padding(donor, donor_mask).sum(1, keepdim=True, dtype=wide)
+    total = zero_padding(donor, donor_mask).sum(1, keepdim=True, dtype=wide(donor.dtype))
     if donor_mask is None:
         mean = total / torch.sym_max(donor.shape[1], 1)
     else:

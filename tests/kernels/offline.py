@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from types import SimpleNamespace
 from typing import NamedTuple
+from unittest import mock
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -61,3 +62,21 @@ class StandInDriver:
 
     def launcher_cls(self, source, metadata):
         return lambda *arguments: None
+
+
+def compile_launches(capability, workload):
+    """The distinct kernels that `workload` launches, compiled for that compute capability."""
+    kernels, run = {}, triton.JITFunction.run
+
+    def recording(*arguments, **options):
+        kernel = run(*arguments, **options)
+        kernels[kernel.hash] = kernel
+        return kernel
+
+    triton.runtime.driver.set_active(StandInDriver(capability))
+    with (
+        mock.patch.object(triton.JITFunction, "run", recording),
+        mock.patch("fastmsa.functional.backend._obstacle", return_value=None),
+    ):
+        workload()
+    return list(kernels.values())
