@@ -15,7 +15,7 @@ from fastmsa.functional.backend import compute_dtype, use_triton, wide, without_
 from fastmsa.functional.checks import Arguments, check_counts, check_fraction
 from fastmsa.functional.fused import fused
 from fastmsa.functional.linear import Weights, linear
-from fastmsa.functional.padding import Buckets, attention_bias, zero_padding
+from fastmsa.functional.padding import Buckets, attention_bias, reads_lengths, zero_padding
 
 
 class Stream(NamedTuple):
@@ -51,16 +51,45 @@ def _softmax_attention(
     return F.scaled_dot_product_attention(q, k, v, bias, dropout).transpose(1, 2)
 
 
+def _attend_apart(q: Tensor, streams: Sequence[Stream]) -> Tensor:
+    parts = []
+    for k, v, mask, gate in streams:
+        part = _softmax_attention(q, k, v, mask).flatten(2)
+        parts.append(part if gate is None else part * gate.sigmoid().unsqueeze(-1))
+    return sum(parts[1:], parts[0])
+
+
+def _attend_together(q: Tensor, streams: Sequence[Stream]) -> Tensor:
+    """Streams of one length, with no mask, in two matrix products between them."""
+    k = torch.cat([stream.k.transpose(1, 2) for stream in streams], 2)
+    v = torch.cat([stream.v.transpose(1, 2) for stream in streams], 2)
+    logits = q.transpose(1, 2) @ k.mT * q.shape[-1] ** -0.5
+    weights = logits.unflatten(-1, (len(streams), -1)).softmax(-1)
+    if any(stream.gate is not None for stream in streams):
+        ones = q.new_ones(q.shape[:2])
+        gates = [ones if gate is None else gate.sigmoid().to(q.dtype) for *_, gate in streams]
+        weights = weights * torch.stack(gates, -1)[:, None, :, :, None]
+    return (weights.flatten(-2) @ v).transpose(1, 2).flatten(2)
+
+
+def _are_many_and_tiny(q: Tensor, streams: Sequence[Stream]) -> bool:
+    """On a CPU, SDPA spends longer on each such head than its arithmetic takes."""
+    if not reads_lengths(q) or q.shape[0] < 8 or q.shape[-1] > 32 or q.element_size() < 4:
+        return False
+    return all(mask is None and 0 < k.shape[1] == q.shape[1] <= 16 for k, _, mask, _ in streams)
+
+
 def attention_reference(
     q: Tensor, streams: Sequence[Stream], out: Weights | None, residual: Tensor | None
 ) -> Tensor:
     dtype = compute_dtype(q)
-    parts = []
-    for k, v, mask, gate in streams:
-        k, v = zero_padded_heads(k, mask), zero_padded_heads(v, mask)
-        part = _softmax_attention(q.to(dtype), k.to(dtype), v.to(dtype), mask).flatten(2)
-        parts.append(part if gate is None else part * gate.sigmoid().unsqueeze(-1))
-    y = sum(parts[1:], parts[0]).to(dtype)
+    q = q.to(dtype)
+    streams = [
+        Stream(zero_padded_heads(k, mask).to(dtype), zero_padded_heads(v, mask).to(dtype), mask, gate)
+        for k, v, mask, gate in streams
+    ]
+    attend = _attend_together if _are_many_and_tiny(q, streams) else _attend_apart
+    y = attend(q, streams).to(dtype)
     if out is not None and out[0].ndim == 3:  # branches lie one after another in the batch
         y = linear(y.unflatten(0, (out[0].shape[0], -1)), out).flatten(0, 1)
     elif out is not None:

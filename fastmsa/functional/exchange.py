@@ -15,7 +15,7 @@ from fastmsa.functional.attention import (
 from fastmsa.functional.backend import compute_dtype, use_triton, wide
 from fastmsa.functional.checks import Arguments, check_fraction
 from fastmsa.functional.fused import fused
-from fastmsa.functional.linear import Weights
+from fastmsa.functional.linear import Weights, linear
 from fastmsa.functional.padding import zero_padding
 
 QUOTA_UNIT = 2**40
@@ -31,14 +31,18 @@ def _quota(ratio: float) -> int:
 
 def _select(scores: Tensor, mask: Tensor | None, quota: int) -> Tensor:
     """The tokens to exchange, (B, N): candidates strictly below the quantile."""
-    candidate = (torch.arange(scores.shape[1], device=scores.device) > 0).expand_as(scores)
-    if mask is not None:
-        candidate = candidate & mask.bool()
-    scores = torch.where(candidate & ~scores.isnan(), scores, math.inf)
-    gaps = (candidate.sum(1, keepdim=True) - 1).clamp(min=0)
-    rank = (gaps * quota + (QUOTA_UNIT - 1)) // QUOTA_UNIT
-    ordered = torch.nn.functional.pad(scores.sort(1).values, (0, 1))  # N may be 0
-    return scores < ordered.gather(1, rank)
+    scores = scores.nan_to_num(math.inf, math.inf, -math.inf)
+    scores[:, :1] = math.inf
+    if mask is None:
+        rank = (torch.sym_max(scores.shape[1] - 2, 0) * quota + (QUOTA_UNIT - 1)) // QUOTA_UNIT
+        ranks = torch.full((scores.shape[0], 1), rank, device=scores.device)
+    else:
+        scores = scores.where(mask.bool(), math.inf)
+        gaps = (mask.bool().sum(1, keepdim=True) - 1 - mask[:, :1].bool().sum(1, True)).clamp(min=0)
+        ranks = (gaps * quota + (QUOTA_UNIT - 1)) // QUOTA_UNIT
+    if scores.shape[1] == 0:
+        return scores.bool()
+    return scores < scores.sort(1).values.gather(1, ranks)
 
 
 def _exchange_reference(
@@ -114,6 +118,30 @@ def attend_and_exchange(
     scores = attention_weights(q.detach()[:, :1], stream.k.detach().to(dtype), mask).sum((1, 2))
     attended = attention_reference(q, [stream], out, residual)
     return _exchange_reference(attended, scores, donor, quota, mask, donor_mask)
+
+
+def mean_of_exchange_attention(
+    x: Tensor, donor: Tensor, ratio: float, qkv: Weights, out: Weights, heads: int
+) -> Tensor:
+    """The token mean of an exchange attention with no mask, from its input: (G, B, 1, D).
+
+    All that follows the softmax is linear, so the mean is taken there. Values and the output map
+    are then computed for one row in place of N. `x` and `donor` are (G, B, ·, D), weights (G, ...).
+    """
+    branches, batch, _, width = x.shape
+    (to_qk, to_v), biases = qkv[0].split_with_sizes([2 * width, width], 1), [None, None]
+    if qkv[1] is not None:
+        biases = list(qkv[1].split_with_sizes([2 * width, width], 1))
+    q, k = linear(x, (to_qk, biases[0])).flatten(0, 1).unflatten(-1, (2, heads, -1)).unbind(2)
+    weights = attention_weights(q, k, None)
+    exchanged = _select(weights.detach()[:, :, 0].sum(1), None, _quota(ratio))
+    pooled = weights.mean(2).to(x.dtype) @ x.flatten(0, 1)
+    pooled = pooled.unflatten(0, (branches, batch)).transpose(1, 2)
+    joined = (pooled @ to_v.unflatten(1, (heads, -1)).mT).transpose(1, 2).flatten(2).unsqueeze(2)
+    if biases[1] is not None:
+        joined = joined + biases[1][:, None, None]
+    share = exchanged.to(donor.dtype).mean(1).view(branches, batch, 1, 1)
+    return linear(joined, out) + share * donor.sum(2, keepdim=True) / max(donor.shape[2], 1)
 
 
 def exchange_attention(

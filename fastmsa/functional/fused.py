@@ -74,36 +74,39 @@ class FusedFunction(torch.autograd.Function):
         return None, None, None, *[g if n else None for g, n in zip(found, needs, strict=True)]
 
 
+def _filled(tensors: Any) -> list[Tensor]:
+    """An operator's lists cannot hold None, so a tensor of shape (0,) stands in for it."""
+    return [tensors[0].new_empty(0) if tensor is None else tensor for tensor in tensors]
+
+
+def _optional(tensors: Any) -> list[Tensor | None]:
+    return [None if tensor.ndim == 1 and tensor.shape[0] == 0 else tensor for tensor in tensors]
+
+
 def _register(name: str) -> None:
-    """Registers `torch.ops.fastmsa.<name>` and `<name>_backward` for compile and export.
-
-    An operator cannot return None, so an empty tensor of shape (0,) stands in for it.
-    """
-
-    def dense(results: Any) -> list[Tensor]:
-        return [results[0].new_empty(0) if result is None else result for result in results]
+    """Registers `torch.ops.fastmsa.<name>` and `<name>_backward`, for compile and export."""
 
     @torch.library.custom_op(
         f"fastmsa::{name}",
         mutates_args=(),
-        schema="(Tensor?[] inputs, SymInt[] ints, float[] floats) -> Tensor[]",
+        schema="(Tensor[] inputs, SymInt[] ints, float[] floats) -> Tensor[]",
     )
     def forward(inputs: Tensors, ints: Sequence[int], floats: Sequence[float]) -> list[Tensor]:
-        return dense(_forward(name, inputs, ints, floats))
+        return _filled(_forward(name, _optional(inputs), ints, floats))
 
     @forward.register_fake
     def _(inputs: Tensors, ints: Sequence[int], floats: Sequence[float]) -> list[Tensor]:
-        return dense(_launchers(name).allocate(inputs, ints))
+        return _filled(_launchers(name).allocate(_optional(inputs), ints))
 
     @torch.library.custom_op(
         f"fastmsa::{name}_backward",
         mutates_args=(),
-        schema="(Tensor[] grads, Tensor?[] inputs, Tensor[] results, int[] needs, "
+        schema="(Tensor[] grads, Tensor[] inputs, Tensor[] results, int[] needs, "
         "SymInt[] ints, float[] floats) -> Tensor[]",
     )
     def backward(grads: Any, inputs: Any, results: Any, needs: Any, ints: Any, floats: Any) -> Any:
-        results = [None if result.shape == (0,) else result for result in results]
-        found = _launchers(name).backward(grads, inputs, results, needs, ints, floats)
+        saved = _optional(inputs), _optional(results)
+        found = _launchers(name).backward(grads, *saved, needs, ints, floats)
         taken = {grad.untyped_storage().data_ptr() for grad in grads}
         wanted = []
         for grad, x, need in zip(found, inputs, needs, strict=True):
@@ -138,5 +141,5 @@ for _name in OPERATORS:
 def fused(name: str, inputs: Tensors, ints: Sequence[int], floats: Sequence[float]) -> Any:
     """Runs the kernels of `fastmsa.kernels.<name>`, differentiably. Neither list may be empty."""
     if torch.compiler.is_compiling():
-        return getattr(torch.ops.fastmsa, name)(list(inputs), list(ints), list(floats))
+        return getattr(torch.ops.fastmsa, name)(_filled(inputs), list(ints), list(floats))
     return FusedFunction.apply(name, ints, floats, *inputs)

@@ -88,8 +88,9 @@ class AMTE(FusionNetwork):
     ) -> Tensor:
         if self.hyper is None:
             return sum(others, torch.zeros_like(scales[0]))
-        if trace is None:
-            return self.hyper(others, scales)
+        if trace is None:  # a donor is read only through its mean
+            is_donor = isinstance(self.fusion, CrossModalExchange) and not self.hyper_leads
+            return self.hyper(others, scales, mean=is_donor)
         state, _, exchanged = self.hyper(others, scales, need_weights=True)
         for index, name in enumerate(self.others):
             trace[f"exchanged/{name}"] = exchanged[:, index].transpose(0, 1)
@@ -99,8 +100,10 @@ class AMTE(FusionNetwork):
         if self.fusion is None:
             return [lead, hyper]
         x, donor = (hyper, lead) if self.hyper_leads else (lead, hyper)
-        if trace is None or not isinstance(self.fusion, CrossModalExchange):
+        if not isinstance(self.fusion, CrossModalExchange):
             return [self.fusion(x, donor)]
+        if trace is None:
+            return [self.fusion(x, donor, mean=True)]
         fused, _, exchanged = self.fusion(x, donor, need_weights=True)
         trace["exchanged/fused"] = exchanged.transpose(0, 1)
         return [fused]
@@ -150,4 +153,5 @@ class AMTE(FusionNetwork):
                 (self.lead, "hyper", *self.others), (scales[0], hyper, *others), strict=True
             )
             trace.update({f"representation/{name}": tokens.mean(1) for name, tokens in named})
-        return self._score(torch.cat(parts, -1).mean(1, dtype=self.head.weight.dtype), trace)
+        means = [part.mean(1, dtype=self.head.weight.dtype) for part in parts]
+        return self._score(torch.cat(means, -1), trace)

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from fastmsa.errors import InputError
 from fastmsa.functional.attention import Stream, attention_weights
-from fastmsa.functional.backend import check_backend
+from fastmsa.functional.backend import check_backend, use_triton
 from fastmsa.functional.checks import Arguments, check_counts, check_fraction
-from fastmsa.functional.exchange import attend_and_exchange
-from fastmsa.functional.linear import Projection, Weights, linears
-from fastmsa.functional.padding import zero_padding
+from fastmsa.functional.exchange import attend_and_exchange, mean_of_exchange_attention
+from fastmsa.functional.linear import Projection, Weights, layer_norm, linears
+from fastmsa.functional.padding import reads_lengths, zero_padding
 from fastmsa.nn.weights import LinearWeights, NormWeights, head_size, parameter
 
 
@@ -71,14 +71,20 @@ class ExchangeAttention(nn.Module):
         donor_mask: Tensor | None = None,
         *,
         need_weights: bool = False,
+        mean: bool = False,
     ) -> Any:
-        """(B, N, D) and (B, M, D) -> (B, N, D), or an `Exchange`. Masks are true for real tokens."""
+        """(B, N, D) and (B, M, D) -> (B, N, D), or an `Exchange`. Masks are true for real tokens.
+
+        With `mean`, the output is the mean of its N rows, (B, 1, D), which takes less work.
+        """
         batch = "B" if self.branches is None else "G B"
         arguments = Arguments("x", x, f"{batch} N D", D=self.embed_dim, G=self.branches or 0)
         arguments.floats("donor", donor, f"{batch} M D")
         arguments.mask("mask", mask, f"{batch} N")
         arguments.mask("donor_mask", donor_mask, f"{batch} M")
         norm, residual = self._norm_and_residual()
+        if mean and mask is None and donor_mask is None and not need_weights and self._pools(x):
+            return self._mean(x, donor)
         x = zero_padding(x, mask)
         projection = Projection(x, (self.in_proj_weight, self.in_proj_bias), norm)
         qkv = linears([projection], backend=self.backend)[0].flatten(0, -3)
@@ -94,10 +100,26 @@ class ExchangeAttention(nn.Module):
             donor_mask,
             self.backend,
         )
+        y = (y.mean(1, keepdim=True) if mean else y).unflatten(0, x.shape[:-2])
         if not need_weights:
-            return y.reshape(x.shape)
+            return y
         weights = zero_padding(attention_weights(q, k, mask).mean(1), mask)
-        return Exchange(*[t.unflatten(0, x.shape[:-2]) for t in (y, weights, exchanged)])
+        return Exchange(y, *[t.unflatten(0, x.shape[:-2]) for t in (weights, exchanged)])
+
+    def _pools(self, x: Tensor) -> bool:
+        """The shortcut trades arithmetic for more operations, which pays only on a CPU's batches."""
+        return reads_lengths(x) and x.shape[:-1].numel() >= 256 and not use_triton(self.backend, x)
+
+    def _mean(self, x: Tensor, donor: Tensor) -> Tensor:
+        norm, residual = self._norm_and_residual()
+        tensors: Any = x if norm is None else layer_norm(x, norm), donor
+        tensors += self.in_proj_weight, self.in_proj_bias, *self.out_proj.pair
+        single = self.branches is None
+        normed, donor, *maps = [t[None] if single and t is not None else t for t in tensors]
+        qkv, out = (maps[0], maps[1]), (maps[2], maps[3])
+        y = mean_of_exchange_attention(normed, donor, self.ratio, qkv, out, self.num_heads)
+        y = y[0] if single else y
+        return y + x.mean(-2, keepdim=True) if residual else y
 
     def extra_repr(self) -> str:
         return (
@@ -159,11 +181,12 @@ class HyperModalExchange(nn.Module):
         nn.init.zeros_(self.state)
 
     def forward(
-        self, inputs: Sequence[Tensor], donors: Sequence[Tensor], *, need_weights: bool = False
+        self, inputs: Sequence[Tensor], donors: Sequence[Tensor], *, need_weights: bool = False, mean: bool = False
     ) -> Any:
         """`streams` of (B, tokens, width) and `depth` of (B, M, width) -> (B, tokens, width).
 
-        An `Exchange` holds weights and exchanged tokens with leading axes (depth, streams).
+        `mean` is `ExchangeAttention`'s. An `Exchange` holds weights and exchanged tokens with
+        leading axes (depth, streams).
         """
         if (len(inputs), len(donors)) != (self.streams, self.depth):
             raise InputError(
@@ -175,10 +198,10 @@ class HyperModalExchange(nn.Module):
         Arguments("inputs", x, "streams B tokens width", tokens=tokens, width=width)
         x = x.expand(self.depth, *x.shape).flatten(0, 1)
         donor = torch.stack(list(donors))[:, None].expand(-1, self.streams, -1, -1, -1)
-        result = self.exchange(x, donor.flatten(0, 1), need_weights=need_weights)
+        result = self.exchange(x, donor.flatten(0, 1), need_weights=need_weights, mean=mean)
         projection = Projection(result.output if need_weights else result, self.merge.pair)
         shifts = linears([projection], backend=self.exchange.backend)[0]
-        state = self.state + shifts.sum(0, dtype=shifts.dtype)
+        state = (self.state.mean(0) if mean else self.state) + shifts.sum(0, dtype=shifts.dtype)
         if not need_weights:
             return state
         return Exchange(state, *[t.unflatten(0, (self.depth, self.streams)) for t in result[1:]])
@@ -200,11 +223,13 @@ class CrossModalExchange(nn.Module):
         donor_mask: Tensor | None = None,
         *,
         need_weights: bool = False,
+        mean: bool = False,
     ) -> Any:
         """As `ExchangeAttention`. An `Exchange` has a leading axis of `depth` on its last two."""
         steps = []
         for layer in self.layers:
-            steps.append(layer(x, donor, mask, donor_mask, need_weights=need_weights))
+            options = {"need_weights": need_weights, "mean": mean and len(steps) + 1 == len(self.layers)}
+            steps.append(layer(x, donor, mask, donor_mask, **options))
             x = steps[-1].output if need_weights else steps[-1]
         if not need_weights:
             return x

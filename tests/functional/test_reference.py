@@ -120,3 +120,10 @@ def test_a_stream_of_padding_adds_zero_in_half_precision(dtype):
     q, nothing = normal(1, 2, 3, 4).mul(30).to(dtype), torch.zeros(1, 3)
     y = functional.gated_dual_attention(q, q, q, q, q, mask_a=nothing, mask_v=nothing)
     assert (y == 0).all()
+
+
+@pytest.mark.parametrize("gates", [0, 1, 2])
+def test_a_large_batch_of_short_sequences_equals_its_samples(gates):
+    tensors = [*normal(5, 9, 2, 6, 4), *normal(gates, 9, 6)]
+    alone = [functional.gated_dual_attention(*[x[i : i + 1] for x in tensors]) for i in range(9)]
+    torch.testing.assert_close(functional.gated_dual_attention(*tensors), torch.cat(alone))

@@ -111,7 +111,7 @@ def test_opcheck():
         copies = [
             None if x is None else x.detach().requires_grad_(x.requires_grad) for x in tensors
         ]
-        calls[name] = copies, ints, floats
+        calls[name] = fused._filled(copies), ints, floats
         return apply(name, ints, floats, *tensors)
 
     with mock.patch.object(fused.FusedFunction, "apply", record):

@@ -133,3 +133,18 @@ def test_the_cross_transformers_token_ignores_the_other_queries():
 def test_errors(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "name", ["ExchangeAttention", "ExchangeLayer", "CrossModalExchange", "HyperModalExchange"]
+)
+@pytest.mark.parametrize("batch", [2, 40])
+def test_the_mean_is_the_mean_of_the_rows(name, batch):
+    module, given = build(name, dtype=torch.float64), inputs(name, batch, dtype=torch.float64)
+    given = {key: x for key, x in given.items() if "mask" not in key}
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    torch.testing.assert_close(
+        result_and_gradients(module, partial(module, mean=True), given),
+        result_and_gradients(module, lambda **x: module(**x).mean(1, keepdim=True), given),
+    )
