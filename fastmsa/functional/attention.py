@@ -15,7 +15,7 @@ from fastmsa.functional.backend import compute_dtype, use_triton, wide, without_
 from fastmsa.functional.checks import Arguments, check_counts, check_fraction
 from fastmsa.functional.fused import fused
 from fastmsa.functional.linear import Weights, linear
-from fastmsa.functional.padding import Buckets, attention_bias, reads_lengths, zero_padding
+from fastmsa.functional.padding import Buckets, attention_bias, join, reads_lengths, zero_padding
 
 
 class Stream(NamedTuple):
@@ -148,7 +148,7 @@ def _packed_reference(
         for batch in zip(qs, ks, vs, buckets.split(buckets.real), strict=True)
     ]
     result = q.new_zeros((total + 1, *q.shape[1:]), dtype=dtype)  # the last row takes the padding
-    return result.index_add(0, torch.where(buckets.real, rows, total), torch.cat(parts))[:total]
+    return result.index_add(0, torch.where(buckets.real, rows, total), join(parts))[:total]
 
 
 def packed_attention(

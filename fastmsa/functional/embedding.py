@@ -10,7 +10,7 @@ from torch import Tensor
 from fastmsa.functional.backend import use_triton, wide
 from fastmsa.functional.fused import fused
 from fastmsa.functional.linear import EPS, Projection, Weights, layer_norm, linear, linears
-from fastmsa.functional.padding import Buckets, reads_lengths, zero_padding
+from fastmsa.functional.padding import Buckets, join, reads_lengths, zero_padding
 from fastmsa.functional.pooling import fold_queries, pool, pool_with_kernels, project_pooled
 
 INSERTIONS = ("interval", "front", "end", "none")
@@ -102,14 +102,14 @@ def _embed_reference(
     query, key, value = qkv.chunk(3)
     if layout.prefix >= layout.kept:  # learned tokens ask the same of every clip
         kept = table[None, : layout.kept]
-        queries = [fold_queries(layer_norm(kept, norm), query, key, heads)] * len(batches)
+        queries = [fold_queries(layer_norm(kept, norm), query, key, heads)[0]] * len(batches)
     else:
         first = buckets.start[:, None] + torch.arange(layout.kept, device=frames.device)
         kept = sequence.index_select(0, first.flatten()).unflatten(0, first.shape)
         ordered = layer_norm(kept.index_select(0, buckets.order), norm)
         queries = list(buckets.batches(fold_queries(ordered, query, key, heads)))
     masks = buckets.split(buckets.real)
-    pooled = torch.cat([pool(*batch) for batch in zip(queries, batches, masks, strict=True)])
+    pooled = join([pool(*batch) for batch in zip(queries, batches, masks, strict=True)])
     attended = project_pooled(pooled, value, heads).index_select(0, buckets.rank)
     return attended, kept.to(attended.dtype).expand(frames.shape[0], -1, -1)
 

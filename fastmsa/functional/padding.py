@@ -1,5 +1,7 @@
 """Masks, and the grouping of sequences by length that spares the reference most padding."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,11 @@ def attention_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
 def reads_lengths(x: Tensor) -> bool:
     """Whether shapes may depend on data: it stalls a GPU and breaks a compiled graph."""
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, with no copy of a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def _group(lengths: list[int]) -> list[tuple[int, int]]:
@@ -50,16 +57,18 @@ class Buckets:
             self.shapes = _group(falling.tolist())
         else:
             self.order, self.shapes = torch.arange(batch, device=device), [(batch, longest)]
-        rooms, owners, positions = [], [], []
+        owners, positions = [], []
         for members, (count, room) in zip(self.batches(self.order), self.shapes, strict=True):
-            rooms.append(torch.full_like(members, room))
             owners.append(members[:, None].expand(count, room).flatten())
-            positions.append(torch.arange(room, device=device).repeat(count))
-        self.owner, self.position = torch.cat(owners), torch.cat(positions)
+            positions.append(torch.arange(room, device=device).expand(count, room).flatten())
+        self.owner, self.position = join(owners), join(positions)
         self.real = self.position < lengths[self.owner]
         self.rank = self.order.argsort()
-        room_sizes = torch.cat(rooms)
-        self.start = (room_sizes.cumsum(0) - room_sizes)[self.rank]
+        if len(self.shapes) == 1:
+            self.start = self.rank * self.shapes[0][1]
+        else:
+            rooms = torch.tensor([room for count, room in self.shapes for _ in range(count)])
+            self.start = (rooms.cumsum(0) - rooms)[self.rank]
 
     def batches(self, ordered: Tensor) -> tuple[Tensor, ...]:
         """(B, ...) in `order` -> (count, ...) per batch."""

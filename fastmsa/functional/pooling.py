@@ -1,7 +1,7 @@
 """Attention from a few queries to many frames, with no frame projected to a key or a value.
 
 W_k is folded into the queries, and W_v is applied after the weighted sum. All heads then attend
-to the same frames, as H·N queries of one head as wide as the model.
+to the same frames, as N·H queries of one head as wide as the model.
 """
 
 import torch
@@ -14,27 +14,25 @@ from fastmsa.functional.padding import attention_bias
 
 
 def fold_queries(x: Tensor, query: Tensor, key: Tensor, heads: int) -> Tensor:
-    """(B, N, D) -> (B, H·N, D), whose products with frames are the logits."""
-    q = linear(x, (query, None)).flatten(0, 1).unflatten(1, (heads, -1)).transpose(0, 1)
-    folded = q @ (key.unflatten(0, (heads, -1)) * q.shape[-1] ** -0.5)
-    return folded.unflatten(1, x.shape[:2]).transpose(0, 1).flatten(1, 2)
+    """(B, N, D) -> (B, N·H, D), whose products with frames are the logits."""
+    q = linear(x * (query.shape[0] // heads) ** -0.5, (query, None))
+    folded = q.flatten(0, 1).unflatten(1, (heads, -1)).transpose(0, 1) @ key.unflatten(0, (heads, -1))
+    return folded.transpose(0, 1).reshape(x.shape[0], x.shape[1] * heads, x.shape[2])
 
 
 def pool(queries: Tensor, frames: Tensor, mask: Tensor | None) -> Tensor:
-    """Weighted sums of finite frames, (B, Q, D). Queries of batch size 1 serve every sample."""
-    queries = queries.expand(frames.shape[0], -1, -1)
-    if mask is None:
-        logits = queries @ frames.mT
-    else:
-        logits = torch.baddbmm(attention_bias(mask, queries.dtype)[:, None], queries, frames.mT)
-    return logits.softmax(-1) @ frames
+    """Weighted sums of finite frames, (B, Q, D). Queries of shape (Q, D) serve every sample."""
+    logits = frames @ queries.mT  # queries last: they are many, and a softmax runs across them
+    if mask is not None:
+        logits = logits + attention_bias(mask, logits.dtype).unsqueeze(-1)
+    return logits.softmax(1).mT @ frames
 
 
 def project_pooled(pooled: Tensor, value: Tensor, heads: int) -> Tensor:
-    """(B, H·N, D) -> the joined heads, (B, N, H·E)."""
-    per_head = pooled.unflatten(1, (heads, -1)).transpose(0, 1)
-    projected = per_head.flatten(1, 2) @ value.unflatten(0, (heads, -1)).mT
-    return projected.transpose(0, 1).flatten(1).unflatten(0, per_head.shape[1:3])
+    """(B, N·H, D) -> the joined heads, (B, N, H·E)."""
+    pooled = pooled.unflatten(1, (-1, heads))
+    projected = pooled.flatten(0, 1).transpose(0, 1) @ value.unflatten(0, (heads, -1)).mT
+    return projected.transpose(0, 1).reshape(*pooled.shape[:2], value.shape[0])
 
 
 def pool_with_kernels(
@@ -97,5 +95,6 @@ def pooled_attention(
         weights = query[None], key[None], value[None], out[None]
         attended, out = pool_with_kernels(x[None], frames[None], None, weights, heads, backend)
         return attended.squeeze(0), out.squeeze(0)
-    pooled = pool(fold_queries(x, query, key, heads), frames, None)
+    queries = fold_queries(x, query, key, heads)
+    pooled = pool(queries[0] if x.shape[0] == 1 else queries, frames, None)
     return project_pooled(pooled, value, heads), out
