@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
@@ -120,7 +121,8 @@ def doctor(device: str = "auto") -> Diagnosis:
     hardware = Hardware.choose(device, "fp32")
     versions: dict[str, Any] = {"fastmsa": __version__, "Python": platform.python_version()}
     for name in ("torch", "triton", "transformers"):
-        versions |= {name: found.version for found in metadata.distributions(name=name)}
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     try:
         functional.resolve_backend("triton", hardware.device)
         dtypes = [torch.float32, torch.float16, *[torch.bfloat16] * hardware.is_gpu]

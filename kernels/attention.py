@@ -1,8 +1,8 @@
 """Launchers for attention, with its optional second stream, projection, residual and exchange.
 
 Inputs: `Inputs`' tensors, then k, v, mask and gate of each stream. Ints: the exchange ratio in
-units of 2**-40, and the longest packed sequence. Floats: dropout. Results: the output, the exchanged
-tokens, the joined heads, then each stream's output and logsumexp.
+units of 2**-40, and the longest packed sequence. Floats: dropout. Results: the output, the
+exchanged tokens, the joined heads, then each stream's output and logsumexp.
 """
 
 from collections.abc import Sequence

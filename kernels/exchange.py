@@ -166,7 +166,7 @@ class Operands(NamedTuple):
 
     def pack(self, most_columns: int = 128) -> Exchange:
         _, tokens, width = self.x.shape
-        bare = map(dense, (self.scores, self.exchanged, self.mask, self.donor_mask))
+        bare = self.scores, self.exchanged, dense(self.mask), dense(self.donor_mask)
         sizes = opaque(tokens), opaque(self.donor.shape[1])
         widths = constant(width), constant(block(width, most=most_columns))
         return Exchange(view(self.x), self.y, view(self.donor), *bare, self.quota, *sizes, *widths)
@@ -210,7 +210,9 @@ def allocate(inputs: Sequence[Any], ints: Sequence[int]) -> list[Tensor]:
 
 def forward(inputs: Sequence[Any], results: Sequence[Any], ints: Any, floats: Any) -> None:
     x, scores, donor, mask, donor_mask = inputs
-    run_forward(Operands(x, results[0], donor, scores, results[1], mask, donor_mask, ints[0]))
+    run_forward(
+        Operands(x, results[0], donor, dense(scores), results[1], mask, donor_mask, ints[0])
+    )
 
 
 def backward(

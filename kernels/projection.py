@@ -190,7 +190,7 @@ def pack(
 
 
 def row_block(rows: int, norm_width: int, dtype: torch.dtype) -> int:
-    """Few rows take small tiles, to occupy more of the GPU; many take large ones, to reuse weights."""
+    """Few rows take small tiles, to fill the GPU; many take large ones, to reuse weights."""
     return 64 if rows >= MANY_ROWS and norm_width <= 128 and dtype.itemsize == 2 else 16
 
 

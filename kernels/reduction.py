@@ -1,4 +1,4 @@
-"""Parameters' gradients: sums over all rows, many to a launch, in a fixed order and with no atomics."""
+"""Parameters' gradients: sums over all rows, many to a launch, in a fixed order, no atomics."""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ MAX_PARTS = 64
 
 
 class Job(NamedTuple):
-    """`out[g, part] = grad[g].T @ x[g]` over a part of the rows, or with no `x` their column sums."""
+    """`out[g, part] = grad[g].T @ x[g]` over a part of the rows; with no `x`, their column sums."""
 
     grad: Any
     x: Any
@@ -114,7 +114,7 @@ class Reductions:
                 target = out.new_empty((groups, parts, n * k), dtype=wide(out.dtype))
                 rest.pending.append((target, None, None, out))
             count = groups * parts * blocks(n, size) * blocks(k, size)
-            sizes = map(opaque, (rows, parts, programs, count))
+            sizes = opaque(rows), opaque(parts), opaque(programs), opaque(count)
             jobs.append(
                 Job(view(grad), view(x), dense(mask), target, *sizes, constant(n), constant(k))
             )

@@ -1,7 +1,7 @@
 """Softmax attention on tiles, forward and backward, with memory linear in the length.
 
-`head` has shape (1, 1), or is a (heads, 1, 1) block. With a block, every tile gains a leading axis and
-each warp takes a head; the code is the same, since it counts axes from the end.
+`head` has shape (1, 1), or is a (heads, 1, 1) block. With a block, every tile gains a leading
+axis and each warp takes a head; the code is the same, since it counts axes from the end.
 """
 
 from typing import Any, NamedTuple
@@ -274,7 +274,7 @@ def query_gradient(
     HEADS: tl.constexpr,
     MATH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A stream's part of the queries' gradient, and its gradient · output over heads, (BLOCK_Q, 1)."""
+    """A stream's part of the queries' gradient, and gradient · output over heads, (BLOCK_Q, 1)."""
     query_side = _load_query_side(queries, stream, d_joined, sample, rows, head, end, HEADS, MATH)
     d_q = tl.zeros(query_side[0].shape, MATH.wide)
     stop = keys_end(queries, stream, end)

@@ -85,7 +85,9 @@ def attention_reference(
     dtype = compute_dtype(q)
     q = q.to(dtype)
     streams = [
-        Stream(zero_padded_heads(k, mask).to(dtype), zero_padded_heads(v, mask).to(dtype), mask, gate)
+        Stream(
+            zero_padded_heads(k, mask).to(dtype), zero_padded_heads(v, mask).to(dtype), mask, gate
+        )
         for k, v, mask, gate in streams
     ]
     attend = _attend_together if _are_many_and_tiny(q, streams) else _attend_apart

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,7 +36,8 @@ class Layout(NamedTuple):
         """The length with `count` frames, before filling up."""
         return self.prefix + count + (0 if self.insertion == "none" else count // self.interval)
 
-    def longest(self, frames: int) -> int:
+    def longest(self, frames: Any) -> Any:
+        """The length with `frames` frames, a size that may be symbolic."""
         if self.max_frames != UNLIMITED:
             frames = torch.sym_min(frames, self.max_frames)
         filled = self.filled(frames)

@@ -56,7 +56,7 @@ def _exchange_reference(
     exchanged = _select(scores.detach(), mask, quota)
     total = zero_padding(donor, donor_mask).sum(1, keepdim=True, dtype=wide(donor.dtype))
     if donor_mask is None:
-        mean = total / torch.sym_max(donor.shape[1], 1)
+        mean = total.div(torch.sym_max(donor.shape[1], 1))
     else:
         mean = total / donor_mask.bool().sum(1).clamp(min=1)[:, None, None]
     return zero_padding(x + zero_padding(mean, exchanged), mask).to(x.dtype), exchanged
@@ -129,9 +129,9 @@ def mean_of_exchange_attention(
     are then computed for one row in place of N. `x` and `donor` are (G, B, ·, D), weights (G, ...).
     """
     branches, batch, _, width = x.shape
-    (to_qk, to_v), biases = qkv[0].split_with_sizes([2 * width, width], 1), [None, None]
-    if qkv[1] is not None:
-        biases = list(qkv[1].split_with_sizes([2 * width, width], 1))
+    sizes = [2 * width, width]
+    to_qk, to_v = qkv[0].split_with_sizes(sizes, 1)
+    biases = (None, None) if qkv[1] is None else qkv[1].split_with_sizes(sizes, 1)
     q, k = linear(x, (to_qk, biases[0])).flatten(0, 1).unflatten(-1, (2, heads, -1)).unbind(2)
     weights = attention_weights(q, k, None)
     exchanged = _select(weights.detach()[:, :, 0].sum(1), None, _quota(ratio))

@@ -47,7 +47,7 @@ class Buckets:
     Attributes:
         order: (B,) the sequences as they lie in the buffer.
         start: (B,) each sequence's first row.
-        owner, position, real: (rows,) each row's sequence, its place there, and if it is no padding.
+        owner, position, real: (rows,) each row's sequence and place, and whether it is real.
     """
 
     def __init__(self, lengths: Tensor, longest: int) -> None:

@@ -4,7 +4,6 @@ W_k is folded into the queries, and W_v is applied after the weighted sum. All h
 to the same frames, as N·H queries of one head as wide as the model.
 """
 
-import torch
 from torch import Tensor
 
 from fastmsa.functional.attention import Stream, attention
@@ -16,7 +15,9 @@ from fastmsa.functional.padding import attention_bias
 def fold_queries(x: Tensor, query: Tensor, key: Tensor, heads: int) -> Tensor:
     """(B, N, D) -> (B, N·H, D), whose products with frames are the logits."""
     q = linear(x * (query.shape[0] // heads) ** -0.5, (query, None))
-    folded = q.flatten(0, 1).unflatten(1, (heads, -1)).transpose(0, 1) @ key.unflatten(0, (heads, -1))
+    folded = q.flatten(0, 1).unflatten(1, (heads, -1)).transpose(0, 1) @ key.unflatten(
+        0, (heads, -1)
+    )
     return folded.transpose(0, 1).reshape(x.shape[0], x.shape[1] * heads, x.shape[2])
 
 

@@ -34,7 +34,7 @@ class StreamWeights(nn.Module):
 
 
 class TextGuidedAlignment(nn.Module):
-    """`depth` layers that each add gated attention, from a text scale to audio and vision, to a state.
+    """`depth` layers, each adding a text scale's gated attention to audio and vision to a state.
 
     No layer's queries, keys, values or gates depend on the state, so all are projected at once.
 

@@ -107,7 +107,7 @@ class ExchangeAttention(nn.Module):
         return Exchange(y, *[t.unflatten(0, x.shape[:-2]) for t in (weights, exchanged)])
 
     def _pools(self, x: Tensor) -> bool:
-        """The shortcut trades arithmetic for more operations, which pays only on a CPU's batches."""
+        """The shortcut trades arithmetic for more operations, which pays on a CPU's batches."""
         return reads_lengths(x) and x.shape[:-1].numel() >= 256 and not use_triton(self.backend, x)
 
     def _mean(self, x: Tensor, donor: Tensor) -> Tensor:
@@ -181,7 +181,12 @@ class HyperModalExchange(nn.Module):
         nn.init.zeros_(self.state)
 
     def forward(
-        self, inputs: Sequence[Tensor], donors: Sequence[Tensor], *, need_weights: bool = False, mean: bool = False
+        self,
+        inputs: Sequence[Tensor],
+        donors: Sequence[Tensor],
+        *,
+        need_weights: bool = False,
+        mean: bool = False,
     ) -> Any:
         """`streams` of (B, tokens, width) and `depth` of (B, M, width) -> (B, tokens, width).
 
@@ -226,9 +231,12 @@ class CrossModalExchange(nn.Module):
         mean: bool = False,
     ) -> Any:
         """As `ExchangeAttention`. An `Exchange` has a leading axis of `depth` on its last two."""
-        steps = []
+        steps: list[Any] = []
         for layer in self.layers:
-            options = {"need_weights": need_weights, "mean": mean and len(steps) + 1 == len(self.layers)}
+            options = {
+                "need_weights": need_weights,
+                "mean": mean and len(steps) + 1 == len(self.layers),
+            }
             steps.append(layer(x, donor, mask, donor_mask, **options))
             x = steps[-1].output if need_weights else steps[-1]
         if not need_weights:

@@ -17,6 +17,7 @@ from itertools import product
 from pathlib import Path
 
 import ninja
+import torch
 import triton
 
 from tests.kernels.offline import SHARED_KB, Resources, compile_launches, resources
@@ -27,6 +28,7 @@ ROOT = Path(__file__).parents[2]
 
 def compile_cell(path):
     workload, gpu, dtype = path.stem.split("_")
+    torch.set_float32_matmul_precision("high" if dtype == "tf32" else "highest")
     kernels = compile_launches(int(gpu), lambda: WORKLOADS[workload](DTYPES[dtype]))
     path.write_text(json.dumps([resources(kernel) for kernel in kernels]))
 

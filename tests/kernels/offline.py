@@ -1,4 +1,4 @@
-"""A stand-in for the CUDA driver: launches on CPU tensors compile for a real GPU and run nothing."""
+"""A stand-in for the CUDA driver: launches on CPU tensors compile for a GPU and run nothing."""
 
 import re
 import subprocess
