@@ -8,8 +8,24 @@ if TYPE_CHECKING:
     from fastmsa import data as data
     from fastmsa import functional as functional
     from fastmsa import nn as nn
+    from fastmsa.analysis.ablation import ablate as ablate
+    from fastmsa.analysis.report import report as report
+    from fastmsa.data import prepare as prepare
+    from fastmsa.diagnosis import doctor as doctor
+    from fastmsa.integrations.patching import patch as patch
+    from fastmsa.integrations.patching import unpatch as unpatch
     from fastmsa.models.amte import AMTE as AMTE
     from fastmsa.models.htrn import HTRN as HTRN
+    from fastmsa.models.sentiment import SentimentModel as SentimentModel
+    from fastmsa.models.text_encoder import TextEncoder as TextEncoder
+    from fastmsa.training.captured import CapturedStep as CapturedStep
+    from fastmsa.training.demo import demo as demo
+    from fastmsa.training.predictor import Predictor as Predictor
+    from fastmsa.training.predictor import load as load
+    from fastmsa.training.run import train as train
+    from fastmsa.training.scoring import evaluate as evaluate
+    from fastmsa.training.scoring import predict as predict
+    from fastmsa.training.settings import Settings as Settings
 
 __version__ = "0.1.0"
 

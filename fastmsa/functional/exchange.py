@@ -12,11 +12,11 @@ from fastmsa.functional.attention import (
     attention_weights,
     zero_padded_heads,
 )
-from fastmsa.functional.backend import compute_dtype, use_triton, wide
+from fastmsa.functional.backend import compute_dtype, use_triton
 from fastmsa.functional.checks import Arguments, check_fraction
 from fastmsa.functional.fused import fused
 from fastmsa.functional.linear import Weights, linear
-from fastmsa.functional.padding import zero_padding
+from fastmsa.functional.padding import token_mean, zero_padding
 
 QUOTA_UNIT = 2**40
 
@@ -54,11 +54,7 @@ def _exchange_reference(
     donor_mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     exchanged = _select(scores.detach(), mask, quota)
-    total = zero_padding(donor, donor_mask).sum(1, keepdim=True, dtype=wide(donor.dtype))
-    if donor_mask is None:
-        mean = total.div(torch.sym_max(donor.shape[1], 1))
-    else:
-        mean = total / donor_mask.bool().sum(1).clamp(min=1)[:, None, None]
+    mean = token_mean(donor, donor_mask)
     return zero_padding(x + zero_padding(mean, exchanged), mask).to(x.dtype), exchanged
 
 
@@ -141,7 +137,7 @@ def mean_of_exchange_attention(
     if biases[1] is not None:
         joined = joined + biases[1][:, None, None]
     share = exchanged.to(donor.dtype).mean(1).view(branches, batch, 1, 1)
-    return linear(joined, out) + share * donor.sum(2, keepdim=True) / max(donor.shape[2], 1)
+    return linear(joined, out) + share * token_mean(donor, None).to(donor.dtype)
 
 
 def exchange_attention(

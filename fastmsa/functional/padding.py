@@ -5,10 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastmsa.functional.backend import wide
+
 
 def zero_padding(x: Tensor, mask: Tensor | None) -> Tensor:
     """`x`, (..., N, D), with zeros where `mask`, (..., N), is false. NaN there is cleared too."""
     return x if mask is None else torch.where(mask.bool().unsqueeze(-1), x, 0)
+
+
+def token_mean(x: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean of the real tokens, (..., 1, D), in at least float32. With none, it is zero."""
+    total = zero_padding(x, mask).sum(-2, keepdim=True, dtype=wide(x.dtype))
+    if mask is None:
+        return total.div(torch.sym_max(x.shape[-2], 1))
+    return total / mask.bool().sum(-1).clamp(min=1)[..., None, None]
 
 
 def attention_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:

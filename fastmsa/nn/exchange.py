@@ -12,7 +12,7 @@ from fastmsa.functional.backend import check_backend, use_triton
 from fastmsa.functional.checks import Arguments, check_counts, check_fraction
 from fastmsa.functional.exchange import attend_and_exchange, mean_of_exchange_attention
 from fastmsa.functional.linear import Projection, Weights, layer_norm, linears
-from fastmsa.functional.padding import reads_lengths, zero_padding
+from fastmsa.functional.padding import reads_lengths, token_mean, zero_padding
 from fastmsa.nn.weights import LinearWeights, NormWeights, head_size, parameter
 
 
@@ -75,7 +75,7 @@ class ExchangeAttention(nn.Module):
     ) -> Any:
         """(B, N, D) and (B, M, D) -> (B, N, D), or an `Exchange`. Masks are true for real tokens.
 
-        With `mean`, the output is the mean of its N rows, (B, 1, D), which takes less work.
+        With `mean`, the output is the mean of its real rows, (B, 1, D), which takes less work.
         """
         batch = "B" if self.branches is None else "G B"
         arguments = Arguments("x", x, f"{batch} N D", D=self.embed_dim, G=self.branches or 0)
@@ -100,7 +100,7 @@ class ExchangeAttention(nn.Module):
             donor_mask,
             self.backend,
         )
-        y = (y.mean(1, keepdim=True) if mean else y).unflatten(0, x.shape[:-2])
+        y = (token_mean(y, mask).to(y.dtype) if mean else y).unflatten(0, x.shape[:-2])
         if not need_weights:
             return y
         weights = zero_padding(attention_weights(q, k, mask).mean(1), mask)

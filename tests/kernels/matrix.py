@@ -24,6 +24,7 @@ from tests.kernels.offline import SHARED_KB, Resources, compile_launches, resour
 from tests.kernels.workloads import DTYPES, MODELS, WORKLOADS
 
 ROOT = Path(__file__).parents[2]
+FOLDER = ROOT / "build" / f"matrix-triton-{triton.__version__}"
 
 
 def compile_cell(path):
@@ -96,7 +97,7 @@ def main():
     if options.cell:
         return compile_cell(options.cell)
     cells = list(product(options.workloads, options.gpus, options.dtypes))
-    results = build(cells, ROOT / "build" / f"matrix-triton-{triton.__version__}")
+    results = build(cells, FOLDER)
     print(*table(results), sep="\n")
     return "\n".join(faults(results)) or None
 

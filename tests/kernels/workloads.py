@@ -44,13 +44,13 @@ def encoder(dtype):
         y.backward(torch.zeros_like(y))
 
 
-def operations(dtype, length, size, masked=True):
+def operations(dtype, length, size):
     def leaf(*shape):
         return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
     q, k, v = leaf(3, 2, 8, length, size)
     x, gate = leaf(2, length, 128), leaf(2, length)
-    mask = torch.ones(2, length, dtype=torch.bool) if masked else None
+    mask = torch.ones(2, length, dtype=torch.bool)
     out = {"out_weight": leaf(128, 8 * size), "out_bias": leaf(128), "residual": x}
     for y in (
         functional.exchange_add(x, gate, x, mask=mask, donor_mask=mask, backend="triton"),
@@ -76,3 +76,5 @@ WORKLOADS = MODELS | {
     f"operations-{length}x{size}": lambda dtype, shape=(length, size): operations(dtype, *shape)
     for length, size in ((10, 16), (10, 128), (4096, 5), (4096, 64), (4096, 128))
 }
+WORKLOADS["short-lengths"] = lambda dtype: [operations(dtype, n, 16) for n in (2, 9, 10, 16)]
+WORKLOADS["long-lengths"] = lambda dtype: [operations(dtype, n, 64) for n in (1500, 2048, 4096)]

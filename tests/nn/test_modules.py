@@ -100,6 +100,12 @@ def test_exchange_attention_is_multihead_attention_at_ratio_0(bias):
     assert not found.exchanged.any()
 
 
+def test_the_mean_leaves_padding_out():
+    module, x = build("ExchangeLayer"), torch.randn(1, 9, 12)
+    padded = module(x, x, torch.arange(9)[None] < 6, mean=True)
+    torch.testing.assert_close(padded, module(x[:, :6], x, mean=True))
+
+
 def test_the_exchanged_tokens_are_the_ones_that_changed():
     module, x, donor = nn.ExchangeAttention(12, 3, 0.4), torch.randn(2, 9, 12), torch.ones(2, 1, 12)
     output, _, exchanged = module(x, donor, need_weights=True)
