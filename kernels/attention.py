@@ -96,7 +96,7 @@ def _plan(given: Inputs, max_length: int, dropout: float, backward: bool) -> Pla
             warps = block_h if block_h > 1 else 4
     elif half:
         block_q = block_k = 32 if backward and block_e > 32 else 64
-        block_k = min(block_k, 32) if block_e > 64 else block_k
+        block_k = min(block_k, 32) if block_e > 64 or dropout else block_k
         warps = 8 if backward and block_e > 64 else 4
     else:
         block_q, block_k = 32, 16 if block_e > 32 else 32

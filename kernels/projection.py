@@ -216,14 +216,13 @@ def project(
         programs = first + groups * blocks(rows, block_m) * packed[-1][1].SPLITS.value
     if stages:
         options = len(stages), chained, block_m, arithmetic(dtype)
-        warps = 8 if block_m > 16 else 4
         arguments = *zip(*packed, strict=True), *options
         launch(
             projection_kernel,
             programs,
             stages[0].y.device,
             *arguments,
-            num_warps=warps,
+            num_warps=8,
             num_stages=2,
         )
 
