@@ -165,9 +165,8 @@ def pack(
     """A stage of tensors as a kernel takes it. With `split`, programs share a tile's columns."""
     groups, rows, n = stage.y.shape
     k = stage.weight.shape[2]
-    area = widened(
-        widened(8192 if dtype.itemsize == 2 else 4096)
-    )  # of a weight tile; float32 has no tensor cores
+    # A weight tile's area. float32 has no tensor cores, and keeps more in registers.
+    area = widened(widened(8192 if dtype.itemsize == 2 else 4096))
     if stage.shift is not None:
         block_k = block(k)
         block_n = block(n, most=area // block_k)

@@ -59,17 +59,18 @@ def _attend_apart(q: Tensor, streams: Sequence[Stream]) -> Tensor:
     return sum(parts[1:], parts[0])
 
 
-def _attend_together(q: Tensor, streams: Sequence[Stream]) -> Tensor:
-    """Streams of one length, with no mask, in two matrix products between them."""
-    k = torch.cat([stream.k.transpose(1, 2) for stream in streams], 2)
-    v = torch.cat([stream.v.transpose(1, 2) for stream in streams], 2)
+def _attend_together(q: Tensor, streams: Sequence[Stream]) -> tuple[Tensor, Tensor]:
+    """Streams of one length, with no mask, in two matrix products in all. Also the weights."""
+    k = join([stream.k.transpose(1, 2) for stream in streams], 2)
+    v = join([stream.v.transpose(1, 2) for stream in streams], 2)
     logits = q.transpose(1, 2) @ k.mT * q.shape[-1] ** -0.5
     weights = logits.unflatten(-1, (len(streams), -1)).softmax(-1)
     if any(stream.gate is not None for stream in streams):
         ones = q.new_ones(q.shape[:2])
         gates = [ones if gate is None else gate.sigmoid().to(q.dtype) for *_, gate in streams]
         weights = weights * torch.stack(gates, -1)[:, None, :, :, None]
-    return (weights.flatten(-2) @ v).transpose(1, 2).flatten(2)
+    weights = weights.flatten(-2)
+    return (weights @ v).transpose(1, 2).flatten(2), weights
 
 
 def _are_many_and_tiny(q: Tensor, streams: Sequence[Stream]) -> bool:
@@ -81,7 +82,8 @@ def _are_many_and_tiny(q: Tensor, streams: Sequence[Stream]) -> bool:
 
 def attention_reference(
     q: Tensor, streams: Sequence[Stream], out: Weights | None, residual: Tensor | None
-) -> Tensor:
+) -> tuple[Tensor, Tensor | None]:
+    """The result, and the attention weights if they had to be computed anyway."""
     dtype = compute_dtype(q)
     q = q.to(dtype)
     streams = [
@@ -90,13 +92,15 @@ def attention_reference(
         )
         for k, v, mask, gate in streams
     ]
-    attend = _attend_together if _are_many_and_tiny(q, streams) else _attend_apart
-    y = attend(q, streams).to(dtype)
+    if _are_many_and_tiny(q, streams):
+        y, weights = _attend_together(q, streams)
+    else:
+        y, weights = _attend_apart(q, streams).to(dtype), None
     if out is not None and out[0].ndim == 3:  # branches lie one after another in the batch
         y = linear(y.unflatten(0, (out[0].shape[0], -1)), out).flatten(0, 1)
     elif out is not None:
         y = linear(y, out)
-    return y if residual is None else (y + residual).to(dtype)
+    return y if residual is None else (y + residual).to(dtype), weights
 
 
 def attention_kernels(
@@ -133,7 +137,7 @@ def attention(
     """The gated sum of the streams' attentions, projected and added to `residual`: (B, N, D)."""
     if use_triton(backend, q, head_dim=q.shape[-1]):
         return attention_kernels(q, streams, out, residual)[0]
-    return attention_reference(q, streams, out, residual)
+    return attention_reference(q, streams, out, residual)[0]
 
 
 def _packed_reference(

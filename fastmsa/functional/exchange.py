@@ -31,6 +31,8 @@ def _quota(ratio: float) -> int:
 
 def _select(scores: Tensor, mask: Tensor | None, quota: int) -> Tensor:
     """The tokens to exchange, (B, N): candidates strictly below the quantile."""
+    if scores.shape[1] == 0:
+        return scores.bool()
     scores = scores.nan_to_num(math.inf, math.inf, -math.inf)
     scores[:, :1] = math.inf
     if mask is None:
@@ -40,8 +42,6 @@ def _select(scores: Tensor, mask: Tensor | None, quota: int) -> Tensor:
         scores = scores.where(mask.bool(), math.inf)
         gaps = (mask.bool().sum(1, keepdim=True) - 1 - mask[:, :1].bool().sum(1, True)).clamp(min=0)
         ranks = (gaps * quota + (QUOTA_UNIT - 1)) // QUOTA_UNIT
-    if scores.shape[1] == 0:
-        return scores.bool()
     return scores < scores.sort(1).values.gather(1, ranks)
 
 
@@ -55,7 +55,8 @@ def _exchange_reference(
 ) -> tuple[Tensor, Tensor]:
     exchanged = _select(scores.detach(), mask, quota)
     mean = token_mean(donor, donor_mask)
-    return zero_padding(x + zero_padding(mean, exchanged), mask).to(x.dtype), exchanged
+    y = x + exchanged.unsqueeze(-1).to(mean.dtype) * mean
+    return zero_padding(y, mask).to(x.dtype), exchanged
 
 
 def exchange_add(
@@ -111,8 +112,10 @@ def attend_and_exchange(
         )
     dtype = compute_dtype(q)
     q = zero_padded_heads(q, mask).to(dtype)
-    scores = attention_weights(q.detach()[:, :1], stream.k.detach().to(dtype), mask).sum((1, 2))
-    attended = attention_reference(q, [stream], out, residual)
+    attended, weights = attention_reference(q, [stream], out, residual)
+    if weights is None:
+        weights = attention_weights(q.detach()[:, :1], stream.k.detach().to(dtype), mask)
+    scores = weights.detach()[:, :, :1].sum((1, 2))
     return _exchange_reference(attended, scores, donor, quota, mask, donor_mask)
 
 

@@ -32,9 +32,9 @@ def reads_lengths(x: Tensor) -> bool:
     return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
-def join(parts: Sequence[Tensor]) -> Tensor:
+def join(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """`torch.cat`, with no copy of a single part."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
 
 
 def _group(lengths: list[int]) -> list[tuple[int, int]]:

@@ -202,7 +202,10 @@ class HyperModalExchange(nn.Module):
         x = torch.stack(list(inputs))
         Arguments("inputs", x, "streams B tokens width", tokens=tokens, width=width)
         x = x.expand(self.depth, *x.shape).flatten(0, 1)
-        donor = torch.stack(list(donors))[:, None].expand(-1, self.streams, -1, -1, -1)
+        donor = torch.stack(list(donors))
+        if reads_lengths(donor):  # on a CPU, copying whole donors costs more than a further step
+            donor = token_mean(donor, None).to(donor.dtype)
+        donor = donor[:, None].expand(-1, self.streams, -1, -1, -1)
         result = self.exchange(x, donor.flatten(0, 1), need_weights=need_weights, mean=mean)
         projection = Projection(result.output if need_weights else result, self.merge.pair)
         shifts = linears([projection], backend=self.exchange.backend)[0]

@@ -122,6 +122,12 @@ def test_a_stream_of_padding_adds_zero_in_half_precision(dtype):
     assert (y == 0).all()
 
 
+def test_a_large_batch_exchanges_as_its_samples_do():
+    tensors = [*normal(3, 9, 2, 6, 4), normal(9, 3, 8)]
+    alone = [functional.exchange_attention(*[x[i : i + 1] for x in tensors]) for i in range(9)]
+    torch.testing.assert_close(functional.exchange_attention(*tensors), torch.cat(alone))
+
+
 @pytest.mark.parametrize("gates", [0, 1, 2])
 def test_a_large_batch_of_short_sequences_equals_its_samples(gates):
     tensors = [*normal(5, 9, 2, 6, 4), *normal(gates, 9, 6)]

@@ -1,4 +1,4 @@
-"""A slice of the compile matrix that reaches every GPU. `python -m tests.kernels.matrix` runs all."""
+"""A slice of the compile matrix that reaches every GPU."""
 
 import pytest
 
