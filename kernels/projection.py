@@ -34,6 +34,7 @@ from fastmsa.kernels.tiles import (
     load_tile,
     normal_cdf,
     reveal,
+    span,
     standardise,
     standardise_backward,
     store_tile,
@@ -67,6 +68,7 @@ class Shape(NamedTuple):
     rows: Any
     groups_per_weight: Any
     first_program: Any
+    loop_end: Any  # K; known only at run time if there are several steps, or they unroll and spill
     K: Any
     N: Any
     BLOCK_K: Any
@@ -102,7 +104,7 @@ def project_tile(
     for start in range(0, shape.N, shape.BLOCK_N * shape.SPLITS):
         columns = indices(start + split * shape.BLOCK_N, shape.BLOCK_N)
         y = tl.zeros((BLOCK_M, shape.BLOCK_N), MATH.wide)
-        for inner_start in range(0, shape.K, shape.BLOCK_K):
+        for inner_start in span(0, shape.loop_end, shape.BLOCK_K):
             inner = indices(inner_start, shape.BLOCK_K)
             within = (inner < shape.K)[None, :]
             w = load_tile(
@@ -179,7 +181,10 @@ def pack(
         block_k = block(k, most=min(area // block_n, widened(64)))
     splits = blocks(n, block_n) if split else 1
     sizes = groups, rows, max(groups // stage.weight.shape[0], 1), first_program
-    shape = Shape(*map(opaque, sizes), *map(constant, (k, n, block_k, block_n, splits, eps)))
+    loop_end = k if k > block_k else constant(k)
+    shape = Shape(
+        *map(opaque, sizes), loop_end, *map(constant, (k, n, block_k, block_n, splits, eps))
+    )
     strided = ("x", "weight", "norm_input", "gelu_input", "residual")
     parts = [
         view(t) if name in strided else dense(t)
