@@ -35,6 +35,7 @@ EQUAL_WORK = {
     "freeze_layers": 0,
     "context_gradients": True,
     "ema_decay": 0.0,
+    "layer_decay": 1.0,
     "accumulation": 1,
     "clip_norm": 1.0,
     "network": {"dropout": 0.0},

@@ -2,10 +2,18 @@
 
 from typing import Any
 
+# Chosen on MOSI's validation split; docs/accuracy.md has the figures.
+_SHARED = {"epochs": 4, "batch_size": 16, "fusion_lr": 5e-4, "freeze_embeddings": True}
 MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
-    "amte": {"epochs": 10, "batch_size": 32, "encoder_lr": 2e-5, "fusion_lr": 1e-4},
-    "htrn": {"epochs": 10, "batch_size": 32, "encoder_lr": 3e-5, "fusion_lr": 1e-4},
+    "amte": _SHARED | {"encoder_lr": 2e-5, "context_gradients": False},
+    "htrn": _SHARED | {"encoder_lr": 4e-5},
 }
+
+
+def _table_3(epochs: int, batch_size: int, lr: float, cross_depth: int) -> dict[str, Any]:
+    row = {"epochs": epochs, "batch_size": batch_size, "lr": lr, "freeze_embeddings": False}
+    return row | {"network": {"cross_depth": cross_depth}}
+
 
 # A preset's row goes on top of its model's. HTRN's are its paper's Table 3; AMTE's gives none.
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
@@ -16,10 +24,10 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
         "mosi+mosei": {"epochs": 5, "batch_size": 64},
     },
     "htrn": {
-        "mosi": {"epochs": 50, "batch_size": 64, "lr": 6e-5, "network": {"cross_depth": 2}},
-        "mosei": {"epochs": 100, "batch_size": 128, "lr": 6e-5, "network": {"cross_depth": 3}},
-        "sims": {"epochs": 100, "batch_size": 64, "lr": 2e-5, "network": {"cross_depth": 4}},
-        "mosi+mosei": {"epochs": 50, "batch_size": 128, "lr": 2e-5, "network": {"cross_depth": 2}},
+        "mosi": _table_3(50, 64, 6e-5, 2),
+        "mosei": _table_3(100, 128, 6e-5, 3),
+        "sims": _table_3(100, 64, 2e-5, 4),
+        "mosi+mosei": _table_3(50, 128, 2e-5, 2),
     },
 }
 
