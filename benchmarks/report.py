@@ -145,6 +145,8 @@ def table(machines: list[dict[str, Any]]) -> str:
     lines, notes = [COLUMNS, ["---", *["--:"] * 6, "---"]], []
     if not any("H100" in machine["machine"] for machine in machines):
         machines = [*machines, {"machine": "NVIDIA H100", "device": "cuda", "cases": {}}]
+    # A CPU target that no thread count has measured is listed once.
+    listed = {case for one in machines if one["device"] == "cpu" for case in one["cases"]}
     for machine in machines:
         name, cases = machine["machine"], machine["cases"]
         targets = H100_TARGETS if "H100" in name else {}
@@ -153,6 +155,9 @@ def table(machines: list[dict[str, Any]]) -> str:
         for row in rows(cases):
             target = targets.pop(row.name, None)
             lines.append([*row.cells(), row.verdict(target) if target else ""])
+        if machine["device"] == "cpu":
+            targets = {case: aim for case, aim in targets.items() if case not in listed}
+            listed |= set(targets)
         lines += [[label(case), "not measured", *[""] * 5, aim] for case, aim in targets.items()]
         if cases:
             commits, versions = (
