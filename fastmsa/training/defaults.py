@@ -3,10 +3,12 @@
 from typing import Any
 
 # Chosen on MOSI's validation split; docs/accuracy.md has the figures.
-_SHARED = {"epochs": 4, "batch_size": 16, "fusion_lr": 5e-4, "freeze_embeddings": True}
+_SHARED = {"batch_size": 16, "encoder_lr": 4e-5, "freeze_embeddings": True}
 MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
-    "amte": _SHARED | {"encoder_lr": 2e-5, "context_gradients": False},
-    "htrn": _SHARED | {"encoder_lr": 4e-5},
+    "amte": _SHARED
+    | {"epochs": 5, "fusion_lr": 3e-4, "layer_decay": 0.9}
+    | {"ema_decay": 0.98, "context_gradients": False},
+    "htrn": _SHARED | {"epochs": 4, "fusion_lr": 5e-4},
 }
 
 

@@ -127,7 +127,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def merge_settings(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win; `network` merges key by key, and `lr` stands for both learning rates."""
+    """Later layers win; `network` merges key by key, and `lr` sets every learning rate."""
     merged: dict[str, Any] = {}
     for layer in layers:
         check_names("setting", layer, ["lr", *(setting.name for setting in fields(Settings))])
@@ -139,7 +139,7 @@ def merge_settings(*layers: Mapping[str, Any]) -> dict[str, Any]:
         if "lr" in given:
             rate = given.pop("lr")
             _check("lr", rate, {"kind": float, "least": 0})
-            given = {"encoder_lr": rate, "fusion_lr": rate, **given}
+            given = {"encoder_lr": rate, "fusion_lr": rate, "layer_decay": 1.0, **given}
         if "network" in given:
             check_kind("network", given["network"], dict)
             given["network"] = merged.get("network", {}) | given["network"]

@@ -24,7 +24,8 @@ def test_rates_and_decay_by_layer(encoder):
     for name, parameter in subject.model.named_parameters():
         (rate,) = [rate for part, rate in rates.items() if part in name]
         assert groups[parameter]["lr"] == rate
-        assert groups[parameter]["weight_decay"] == (0.3 if parameter.ndim > 1 else 0)
+        is_exempt = "bias" in name or "norm" in name.lower() or name == "network.cross.token"
+        assert groups[parameter]["weight_decay"] == (0 if is_exempt else 0.3), name
 
 
 def test_the_lowest_layers_can_be_frozen(encoder):
