@@ -182,9 +182,8 @@ def pack(
     splits = blocks(n, block_n) if split else 1
     sizes = groups, rows, max(groups // stage.weight.shape[0], 1), first_program
     loop_end = k if k > block_k else constant(k)
-    shape = Shape(
-        *map(opaque, sizes), loop_end, *map(constant, (k, n, block_k, block_n, splits, eps))
-    )
+    constants = map(constant, (k, n, block_k, block_n, splits, eps))
+    shape = Shape._make([*map(opaque, sizes), loop_end, *constants])
     strided = ("x", "weight", "norm_input", "gelu_input", "residual")
     parts = [
         view(t) if name in strided else dense(t)
