@@ -77,4 +77,4 @@ WORKLOADS = MODELS | {
     for length, size in ((10, 16), (10, 128), (4096, 5), (4096, 64), (4096, 128))
 }
 WORKLOADS["short-lengths"] = lambda dtype: [operations(dtype, n, 16) for n in (2, 9, 10, 16)]
-WORKLOADS["long-lengths"] = lambda dtype: [operations(dtype, n, 64) for n in (1500, 2048, 4096)]
+WORKLOADS["long-lengths"] = lambda dtype: [operations(dtype, n, 64) for n in (4096, 4099, 5000)]
