@@ -241,3 +241,14 @@ def backward(
             d_gate = d_gate.squeeze(1) if plan.shares == 1 else d_gate.sum(1)
         found += [d_k, d_v, None, d_gate]
     return found
+
+
+def backward_into(
+    targets: Sequence[Tensor], grad: Tensor, inputs: Any, results: Any, ints: Any, floats: Any
+) -> None:
+    """For attention with no optional step: writes the gradients of q, k and v into `targets`."""
+    given, (d_q, d_k, d_v) = Inputs.of(inputs), map(view, targets)
+    plan = _plan(given, ints[1], floats[0], backward=True)
+    stream = _streams(given, results, results[0])[0]._replace(d_k=d_k, d_v=d_v)
+    views = given.split_heads(grad), d_q
+    _run(attention_backward_kernel, given, plan, [stream], views, None, None)

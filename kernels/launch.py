@@ -4,6 +4,8 @@ Kernels take named tuples, whose absent parts are None and compile to nothing. I
 a tuple must be passed on as it is: assigning it to a name turns its constants into tensors.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -78,6 +80,14 @@ def blocks(size: int, step: int) -> int:
     return -(-size // step)
 
 
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may use."""
+    if triton.knobs.runtime.interpret:
+        return 0
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
+
+
 def arithmetic(dtype: torch.dtype) -> Arithmetic:
     tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     if dtype == torch.bfloat16 and triton.knobs.runtime.interpret:
@@ -109,3 +119,30 @@ def launch(
         with torch.cuda.device(device if device.type == "cuda" else -1):
             # Unless told that it may use every register, the assembler spills to save a few.
             kernel[(programs,)](*arguments, enable_fp_fusion=True, maxnreg=255, **options)
+
+
+_side_stream = cache(torch.cuda.Stream)
+
+
+class SideStream:
+    """Lets work run beside the current stream's in a CUDA graph. Eagerly it would only cost time.
+
+    What a branch reads must stay alive until `join`, and what it writes must not be read before.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        self.stream = _side_stream(device) if capturing else None
+
+    @contextmanager
+    def branch(self) -> Iterator[None]:
+        if self.stream is None:
+            yield
+            return
+        self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
+        with torch.cuda.stream(self.stream):
+            yield
+
+    def join(self) -> None:
+        if self.stream is not None:
+            torch.cuda.current_stream(self.stream.device).wait_stream(self.stream)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from fastmsa.functional.fused import DTYPES
+from fastmsa.kernels.launch import blocks
 from fastmsa.kernels.projection import Stage, branches, grouped, norm_sums, project, row_block
 from fastmsa.kernels.reduction import Reductions
 
@@ -31,9 +32,14 @@ def allocate(inputs: Sequence[Any], ints: Sequence[int]) -> list[Tensor | None]:
     return ys + normed
 
 
-def _row_block(inputs: Sequence[Any], y: Tensor) -> int:
-    widths = [scale.shape[-1] for scale in inputs[3::FIELDS] if scale is not None]
-    return row_block(y.shape[:-1].numel(), max(widths, default=0), y.dtype)
+def _row_block(inputs: Sequence[Any], results: Sequence[Any], backward: bool) -> int:
+    """A row counts once for each program that shares its columns."""
+    rows = widest = 0
+    for (x, _, _, scale, _, _), y in zip(batched(inputs, FIELDS), results, strict=False):
+        shares = blocks((x if backward else y).shape[-1], 64)
+        rows += y.shape[:-1].numel() * (1 if backward and scale is not None else shares)
+        widest = max(widest, 0 if scale is None else scale.shape[-1])
+    return row_block(rows, widest, results[0].dtype)
 
 
 def forward(inputs: Sequence[Any], results: Sequence[Any], ints: Any, floats: Any) -> None:
@@ -41,13 +47,13 @@ def forward(inputs: Sequence[Any], results: Sequence[Any], ints: Any, floats: An
     for i, (x, weight, bias, scale, shift, mask) in enumerate(batched(inputs, FIELDS)):
         x, y, normed = grouped(x, weight), grouped(results[i], weight), results[outputs(inputs) + i]
         stages.append(Stage(x, branches(weight), y, mask, scale, shift, normed, bias))
-    project(stages, results[0].dtype, _row_block(inputs, results[0]), floats[0])
+    project(stages, results[0].dtype, _row_block(inputs, results, backward=False), floats[0])
 
 
 def backward(
     grads: Any, inputs: Sequence[Any], results: Any, needs: Any, ints: Any, floats: Any
 ) -> list[Any]:
-    dtype, block_m = results[0].dtype, _row_block(inputs, results[0])
+    dtype, block_m = results[0].dtype, _row_block(inputs, results, backward=True)
     found: list[Any] = []
     stages, reductions = [], Reductions(dtype)
     for i, (given, weight, bias, scale, _, mask) in enumerate(batched(inputs, FIELDS)):

@@ -21,6 +21,7 @@ from fastmsa.kernels.launch import (
     dense,
     launch,
     opaque,
+    shared_memory,
     view,
     widened,
 )
@@ -41,6 +42,7 @@ from fastmsa.kernels.tiles import (
 )
 
 MANY_ROWS = 8192
+MOST_STAGES = 4
 
 
 class Stage(NamedTuple):
@@ -103,19 +105,18 @@ def project_tile(
 
     for start in range(0, shape.N, shape.BLOCK_N * shape.SPLITS):
         columns = indices(start + split * shape.BLOCK_N, shape.BLOCK_N)
+        wanted = (columns < shape.N)[None, :]
         y = tl.zeros((BLOCK_M, shape.BLOCK_N), MATH.wide)
         for inner_start in span(0, shape.loop_end, shape.BLOCK_K):
             inner = indices(inner_start, shape.BLOCK_K)
-            within = (inner < shape.K)[None, :]
-            w = load_tile(
-                stage.weight, branch, columns, inner, (columns < shape.N)[:, None] & within
-            )
+            within = inner < shape.K
+            w = load_tile(stage.weight, branch, inner, columns, within[:, None] & wanted)
             if stage.shift is not None:
-                y = dot(normed, tl.trans(w), y, MATH)
+                y = dot(normed, w, y, MATH)
             else:
-                y = dot(load_tile(stage.x, group, rows, inner, real & within), tl.trans(w), y, MATH)
+                y = dot(load_tile(stage.x, group, rows, inner, real & within[None, :]), w, y, MATH)
 
-        valid = inside[:, None] & (columns < shape.N)[None, :]
+        valid = inside[:, None] & wanted
         if stage.bias is not None:
             y += load_row(stage.bias, branch, columns, shape.N)
         if stage.norm_input is not None:  # BLOCK_N covers the whole row
@@ -169,21 +170,23 @@ def pack(
     k = stage.weight.shape[2]
     # A weight tile's area. float32 has no tensor cores, and keeps more in registers.
     area = widened(widened(8192 if dtype.itemsize == 2 else 4096))
-    if stage.shift is not None:
+    if stage.shift is not None or (k <= 128 and stage.norm_input is None):
         block_k = block(k)
-        block_n = block(n, most=area // block_k)
+        block_n = block(n, most=min(area // block_k, widened(128)))
     else:
         block_n = (
             block(n)
             if stage.norm_input is not None
             else block(n, most=widened(64 if split else 128))
         )
-        block_k = block(k, most=min(area // block_n, widened(64)))
+        block_k = block(k, most=min(area // block_n, widened(128)))
     splits = blocks(n, block_n) if split else 1
     sizes = groups, rows, max(groups // stage.weight.shape[0], 1), first_program
     loop_end = k if k > block_k else constant(k)
     constants = map(constant, (k, n, block_k, block_n, splits, eps))
     shape = Shape._make([*map(opaque, sizes), loop_end, *constants])
+    # Transposed here: after `tl.trans`, a backward pass's weights load one element at a time.
+    stage = stage._replace(weight=stage.weight.mT)
     strided = ("x", "weight", "norm_input", "gelu_input", "residual")
     parts = [
         view(t) if name in strided else dense(t)
@@ -201,6 +204,15 @@ def norm_sums(x: Tensor, groups: int, block_m: int) -> Tensor:
     """The buffer for a stage's `norm_sums`, where `x` is its `norm_input`."""
     shape = 2, groups, blocks(x.shape[1], block_m), x.shape[2]
     return x.new_empty(shape, dtype=wide(x.dtype))
+
+
+def _pipeline_depth(stages: Sequence[Stage], shapes: Any, block_m: int) -> int:
+    """How many steps' tiles are loaded ahead: as many as fit in shared memory beside scratch."""
+    step = max(
+        shape.BLOCK_K.value * (shape.BLOCK_N.value * s.weight.itemsize + block_m * s.x.itemsize)
+        for s, shape in zip(stages, shapes, strict=True)
+    )
+    return min(max((shared_memory(stages[0].y.device) - 24 * 1024) // step, 2), MOST_STAGES)
 
 
 def project(
@@ -226,7 +238,7 @@ def project(
             stages[0].y.device,
             *arguments,
             num_warps=8,
-            num_stages=2,
+            num_stages=_pipeline_depth(stages, arguments[1], block_m),
         )
 
 

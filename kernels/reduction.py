@@ -22,6 +22,7 @@ from fastmsa.kernels.tiles import dot, indices, inline, is_real, load_tile, reve
 
 ROWS_PER_PROGRAM = 1024  # beyond this, programs share the rows and a second launch adds their parts
 MAX_PARTS = 64
+STAGES = tl.constexpr(4)
 
 
 class Job(NamedTuple):
@@ -55,7 +56,7 @@ def _reduce_if_mine(job: Job, BLOCK: tl.constexpr, STEP: tl.constexpr, MATH: tl.
             total = tl.zeros((STEP, BLOCK), MATH.wide)
         else:
             total = tl.zeros((BLOCK, BLOCK), MATH.wide)
-        for start in span(first, tl.minimum(first + share, count), STEP):
+        for start in span(first, tl.minimum(first + share, count), STEP, num_stages=STAGES):
             rows = indices(start, STEP)
             real = is_real(job.mask, 0, rows, count)[:, None]
             grad = load_tile(job.grad, group, rows, ns, real & (ns < job.N)[None, :])
@@ -121,5 +122,5 @@ class Reductions:
             programs += count
         if jobs:
             arguments = tuple(jobs), len(jobs), size, step, arithmetic(self.dtype)
-            launch(reduction_kernel, programs, jobs[0].out.device, *arguments, num_stages=2)
+            launch(reduction_kernel, programs, jobs[0].out.device, *arguments)
             rest.run()

@@ -9,7 +9,7 @@ import triton.language as tl
 from fastmsa.kernels.launch import View
 
 
-def _interpreted_span(start: Any, stop: Any, step: Any) -> Iterator[Any]:
+def _interpreted_span(start: Any, stop: Any, step: Any, num_stages: Any = None) -> Iterator[Any]:
     while start < stop:
         yield start
         start = start + step

@@ -133,7 +133,7 @@ def _register(name: str) -> None:
     forward.register_autograd(differentiate, setup_context=setup_context)
 
 
-OPERATORS = ("arrange", "attention", "exchange", "feed_forward", "linears")
+OPERATORS = ("arrange", "attention", "encoder_layer", "exchange", "feed_forward", "linears")
 for _name in OPERATORS:
     _register(_name)
 

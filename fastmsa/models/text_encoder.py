@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from fastmsa.errors import InputError
-from fastmsa.functional import packed_attention
+from fastmsa.models.bert_layers import run_layers
 
 # These share BERT's layers. RoBERTa's relatives differ only in how they number positions.
 _ROBERTA_FAMILY = {"roberta", "xlm-roberta", "camembert"}
@@ -28,7 +28,7 @@ class TextEncoder(nn.Module):
 
     Args:
         name_or_folder: A model's name on the Hugging Face Hub, or a folder that holds one.
-        backend: "auto", "triton" or "reference", for the attention.
+        backend: "auto", "triton" or "reference", for the layers.
         pretrained: If false, the weights are random and the network is not used. That restores
             a folder written by `save`, ready for `load_state_dict`.
 
@@ -137,26 +137,13 @@ class TextEncoder(nn.Module):
             positions = nn.functional.pad(padded.flatten(), (0, 1))[places]
         else:
             positions = places % length
-        hidden = self.model.embeddings(input_ids=ids[None], position_ids=positions[None])[0]
-        for layer in self.model.encoder.layer:
-            attended = self._attend(layer.attention.self, hidden, offsets, length)
-            hidden = layer.feed_forward_chunk(layer.attention.output(attended, hidden))
+        hidden = self.model.embeddings(
+            input_ids=ids[None], position_ids=positions[None], token_type_ids=ids.new_zeros(1, 1)
+        )[0]
+        hidden = run_layers(self.model.encoder.layer, hidden, offsets, length, self.backend)
 
         unpacked = hidden.new_zeros(batch * length + 1, self.hidden_size)
         return unpacked.index_copy_(0, places, hidden)[:-1].view(batch, length, -1)
-
-    def _attend(self, attention: Any, hidden: Tensor, offsets: Tensor, length: int) -> Tensor:
-        """Runs a layer's own projections around attention inside each packed text."""
-        device = hidden.device.type
-        if torch.is_autocast_enabled(device) and hidden.dtype == torch.float32:
-            hidden = hidden.to(torch.get_autocast_dtype(device))  # once, not once a projection
-        q, k, v = (
-            projection(hidden).unflatten(-1, (attention.num_attention_heads, -1))
-            for projection in (attention.query, attention.key, attention.value)
-        )
-        dropout = attention.dropout.p if attention.training else 0.0
-        attended = packed_attention(q, k, v, offsets, length, dropout=dropout, backend=self.backend)
-        return attended.flatten(1)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the configuration and the tokenizer. The weights belong to `state_dict`."""

@@ -94,10 +94,11 @@ class TrainingStep:
 
     def _update(self) -> Tensor:
         self.scaler.unscale_(self.optimizer)
-        parameters = [value for value in self.parameters.values() if value.grad is not None]
-        norm = nn.utils.get_total_norm([value.grad for value in parameters])  # type: ignore[misc]
-        if self.settings.clip_norm:
-            nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_norm, norm)
+        grads = [value.grad for value in self.parameters.values() if value.grad is not None]
+        norm = nn.utils.get_total_norm(grads)
+        if self.settings.clip_norm:  # fused AdamW divides by this, which saves a pass
+            excess = ((norm + 1e-6) / self.settings.clip_norm).clamp(min=1).float()
+            self.optimizer.grad_scale = excess  # type: ignore[attr-defined]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad(set_to_none=not self.keeps_gradients)

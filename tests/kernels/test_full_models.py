@@ -17,7 +17,7 @@ KERNELS = {
     f"{name}_kernel"
     for name in (
         *("projection", "reduction", "arrange_forward", "arrange_backward"),
-        *("attention_forward", "attention_backward"),
+        *("attention_forward", "attention_backward", "add_norm", "add_norm_backward"),
     )
 }
 

@@ -4,6 +4,7 @@ import torch
 
 import fastmsa
 from fastmsa import functional
+from fastmsa.models.bert_layers import run_layers
 
 DTYPES = {
     "bf16": torch.bfloat16,
@@ -35,12 +36,20 @@ def network(name, dtype, data="mosi", batch=64, lengths=(50, 375, 500)):
 
 
 def encoder(dtype):
+    import transformers  # takes seconds, which the other workloads need not wait for
+
     for longest, dropout in ((50, 0.1), (50, 0.0), (512, 0.1)):
         q, k, v = torch.zeros(3, 600, 12, 64, dtype=dtype, requires_grad=True)
         offsets = torch.tensor([0, 20, 70])
         y = functional.packed_attention(
             q, k, v, offsets, longest, dropout=dropout, backend="triton"
         )
+        y.backward(torch.zeros_like(y))
+    config = transformers.BertConfig(num_hidden_layers=1, vocab_size=1, intermediate_size=64)
+    layers = transformers.BertModel(config).encoder.layer
+    for training in (True, False):
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            y = run_layers(layers.train(training), torch.zeros(70, 768), offsets, 50, "triton")
         y.backward(torch.zeros_like(y))
 
 
