@@ -128,9 +128,9 @@ def forward(inputs: Sequence[Any], results: Sequence[Any], ints: Any, floats: An
 
 def _product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
     """`a @ b` in `dtype`, whatever autocast says. Only cuBLAS widens as it writes."""
-    out = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
     if a.is_cuda and a.dtype != dtype:
-        return torch.mm(a, b, out_dtype=dtype, out=out)
+        return torch.mm(a, b, out_dtype=dtype)
+    out = a.new_empty((a.shape[0], b.shape[1]), dtype=dtype)
     return torch.mm(a.to(dtype), b.to(dtype), out=out)
 
 
