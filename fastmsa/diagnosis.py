@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastmsa import __version__, functional, nn
 from fastmsa.errors import InputError
+from fastmsa.models.bert_layers import run_layers
 from fastmsa.training.hardware import Hardware
 
 type Function = Callable[..., Tensor]  # of tensors and `backend`
@@ -51,10 +52,25 @@ def compare_backends(function: Function, inputs: Sequence[Tensor], dtype: torch.
     return float(torch.tensor(ratios).max())
 
 
-def _through(make: Callable[..., torch.nn.Module], x: Tensor, backend: str) -> Tensor:
+def _built(make: Callable[[], torch.nn.Module], like: Tensor) -> Any:
+    """The module with the same weights each time, which every dtype holds exactly."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        return make(backend=backend).bfloat16().to(x)(x)
+        return make().bfloat16().to(like).eval()
+
+
+def _through(make: Callable[..., torch.nn.Module], x: Tensor, backend: str) -> Tensor:
+    return _built(partial(make, backend=backend), x)(x)
+
+
+def through_bert_layer(x: Tensor, backend: str) -> Tensor:
+    """Takes two packed texts, (30, 128), through a small BERT layer."""
+    from transformers import BertConfig, BertModel
+
+    sizes: dict[str, Any] = {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 64}
+    config = BertConfig(vocab_size=1, num_hidden_layers=1, initializer_range=0.1, **sizes)
+    layers = _built(partial(BertModel, config), x).encoder.layer
+    return run_layers(layers, x, torch.tensor([0, 7, 30], device=x.device), 23, backend)
 
 
 def _cases(device: torch.device) -> Iterator[tuple[str, Function, list[Tensor]]]:
@@ -79,6 +95,7 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Function, list[Tensor]]]
     yield "packed_attention", packed, list(normal(3, 30, 4, 64))
     yield "TransformerLayer", partial(_through, nn.TransformerLayer), [x]
     yield "TokenEmbedding", partial(_through, partial(nn.TokenEmbedding, 128)), [x]
+    yield "TextEncoder's layer", through_bert_layer, [normal(30, 128)]
 
 
 @dataclass(frozen=True)

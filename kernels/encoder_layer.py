@@ -14,7 +14,6 @@ from torch import Tensor
 from fastmsa.functional.backend import wide
 from fastmsa.kernels import attention
 from fastmsa.kernels.add_norm import AddNorm
-from fastmsa.kernels.launch import SideStream
 from fastmsa.kernels.reduction import Reductions
 
 FIRST_PARAMETER = 4
@@ -139,14 +138,13 @@ def backward(
 ) -> list[Any]:
     x, trains = inputs[1], any(needs[FIRST_PARAMETER:])
     saved, weights, first, second = _unpack(inputs, results, floats)
-    reductions, side, exact = Reductions(x.dtype), SideStream(x.device), wide(x.dtype)
+    reductions = Reductions(x.dtype)
     linears: list[Tensor] = []
 
     def undo(grad: Tensor, weight: Tensor, x: Tensor) -> Tensor:
-        """The gradient of a linear map's input. Nothing here waits for its weight's."""
+        """The gradient of a linear map's input. Its parameters' go to the front of `linears`."""
         if trains:
-            with side.branch():
-                d_weight = _product(grad.T, x, exact)
+            d_weight = _product(grad.T, x, wide(x.dtype))
             linears[:0] = d_weight, reductions.column_sums(d_weight[:, 0], grad[None])
         return _product(grad, weight, x.dtype)
 
@@ -162,5 +160,4 @@ def backward(
     found += [*_thirds(*linears[:2]), *linears[2:], *reductions.norm(first.scale, first_sums)]
     found += reductions.norm(second.scale, second_sums)
     reductions.run()
-    side.join()
     return found

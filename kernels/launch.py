@@ -4,8 +4,6 @@ Kernels take named tuples, whose absent parts are None and compile to nothing. I
 a tuple must be passed on as it is: assigning it to a name turns its constants into tensors.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -119,30 +117,3 @@ def launch(
         with torch.cuda.device(device if device.type == "cuda" else -1):
             # Unless told that it may use every register, the assembler spills to save a few.
             kernel[(programs,)](*arguments, enable_fp_fusion=True, maxnreg=255, **options)
-
-
-_side_stream = cache(torch.cuda.Stream)
-
-
-class SideStream:
-    """Lets work run beside the current stream's in a CUDA graph. Eagerly it would only cost time.
-
-    What a branch reads must stay alive until `join`, and what it writes must not be read before.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        self.stream = _side_stream(device) if capturing else None
-
-    @contextmanager
-    def branch(self) -> Iterator[None]:
-        if self.stream is None:
-            yield
-            return
-        self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))
-        with torch.cuda.stream(self.stream):
-            yield
-
-    def join(self) -> None:
-        if self.stream is not None:
-            torch.cuda.current_stream(self.stream.device).wait_stream(self.stream)

@@ -54,7 +54,8 @@ class Predictor:
     """Made by `fastmsa.load`.
 
     Attributes:
-        model: The `SentimentModel`, in evaluation mode; `network` is its AMTE or HTRN.
+        model: The `SentimentModel`, in evaluation mode; `network` is its AMTE or HTRN. Its
+            encoder's linear maps are held at the precision that it was loaded with.
         settings: The `Settings` it was trained with.
         source: Its data set's `name`, metric `scale`, `features` recipe and `statistics`.
     """
@@ -67,6 +68,10 @@ class Predictor:
         self.source_index, self.source = source_index, checkpoint.sources[source_index]
         self.model = checkpoint.model.to(hardware.device)
         self.network = self.model.network
+        # Autocast would convert these in every call, which takes longer than one clip's products.
+        for module in self.model.encoder.modules() if self.model.encoder else ():
+            if isinstance(module, torch.nn.Linear):
+                module.to(hardware.dtype)
 
     def __repr__(self) -> str:
         return f"Predictor({self.name}, trained on {self.source.name}, on {self.hardware.device})"

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.export import Dim
 
+from fastmsa.diagnosis import through_bert_layer
 from fastmsa.functional import fused
 from tests.kernels.helpers import DEVICE, case, every_operation
 from tests.nn.modules import MODULES, build, inputs, result_and_gradients
@@ -119,6 +120,7 @@ def test_opcheck():
             build(name, backend="triton", device=DEVICE)(**inputs(name, device=DEVICE))
         function, tensors = case("exchange_add", width=6, masked=True)
         function(*[x.nan_to_num().requires_grad_() for x in tensors], backend="triton")
+        through_bert_layer(torch.randn(30, 128, device=DEVICE, requires_grad=True), "triton")
     assert set(calls) == set(fused.OPERATORS)
     for name, arguments in calls.items():
         torch.library.opcheck(getattr(torch.ops.fastmsa, name).default, arguments)

@@ -7,6 +7,7 @@ import wave
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -153,3 +154,11 @@ def test_ids_are_no_formulas_and_can_be_recovered(ids):
     cells = [row["id"] for row in csv.DictReader(io.StringIO(text, newline=""))]
     assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in cells)
     assert [cell.removeprefix("'") for cell in cells] == ids
+
+
+def test_weights_held_in_bfloat16_predict_as_autocast_does(run):
+    held, converted = [load(run, device="cpu", precision="bf16") for _ in range(2)]
+    assert torch.bfloat16 in {weight.dtype for weight in held.model.parameters()}
+    converted.model.float().load_state_dict(load(run, **CPU).model.state_dict())
+    clips = dataset().splits["test"]
+    np.testing.assert_array_equal(held.predict_clips(clips), converted.predict_clips(clips))

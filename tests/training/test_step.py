@@ -52,9 +52,17 @@ def test_accumulation_equals_one_larger_batch(encoder):
     assert parts[1] == pytest.approx(whole[1])
 
 
-def test_gradients_are_clipped():
-    gradients, _ = epoch_gradients(trainer("htrn", dataset(raw_text=False), clip_norm=0.01))
-    assert torch.nn.utils.get_total_norm(gradients[0].values()) == pytest.approx(0.01, rel=1e-3)
+@pytest.mark.parametrize("loss_scale", [None, 64.0])
+@pytest.mark.parametrize("limit", [0.01, 1e6])
+def test_the_optimizer_gets_clipped_gradients(limit, loss_scale):
+    subject = trainer("htrn", dataset(raw_text=False), clip_norm=limit)
+    if loss_scale:
+        subject.step.scaler = torch.GradScaler(subject.step.hardware.device.type, loss_scale)
+    (examples,) = subject.splits["train"].values()
+    _, norm = subject.step(examples.batch(np.arange(4))).tolist()
+    first = [state["exp_avg"] / (1 - 0.9) for state in subject.step.optimizer.state.values()]
+    assert 0.01 < norm < 1e6
+    assert torch.nn.utils.get_total_norm(first).item() == pytest.approx(min(norm, limit), rel=1e-3)
 
 
 def test_context_gradients_change_only_the_encoders_gradient(encoder):
