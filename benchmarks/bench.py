@@ -165,9 +165,12 @@ class Bench:
                 )
 
     def _machine(self) -> str:
+        if self.hardware.is_gpu:
+            return self.hardware.name
+        # A virtual machine gives every generation of a processor the same name.
+        kind = " with bf16" * (Hardware.choose("cpu", "auto").precision == "bf16")
         threads = torch.get_num_threads()
-        suffix = "" if self.hardware.is_gpu else f", {threads} thread{'s' * (threads > 1)}"
-        return self.hardware.name + suffix
+        return f"{self.hardware.name}{kind}, {threads} thread{'s' * (threads > 1)}"
 
     def _publish(self, case: str, batch: int, contenders: dict[str, Contender]) -> None:
         """Gives pytest-benchmark a row per contender. Its public calls time just one function."""

@@ -176,7 +176,7 @@ def chart(machines: list[dict[str, Any]], path: Path) -> None:
     panels = [(machine["machine"], list(rows(machine["cases"]))) for machine in machines]
     heights = [len(shown) + 4 for _, shown in panels]
     figure = Figure(figsize=(10, 0.28 * sum(heights)), layout="constrained")
-    grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
+    grid = figure.subplots(len(panels), squeeze=False, sharex=True, height_ratios=heights)
     for axes, (machine, shown) in zip(grid[:, 0], panels, strict=True):
         series = [
             ("against plain", -0.2, "#2a6fb0", [row.over_plain for row in shown]),
@@ -195,6 +195,7 @@ def chart(machines: list[dict[str, Any]], path: Path) -> None:
         axes.margins(x=0.1)
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter("")
+        axes.tick_params(labelbottom=True)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.legend(loc="lower right")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fastmsa"}):  # small and repeatable
