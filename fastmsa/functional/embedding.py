@@ -39,9 +39,9 @@ class Layout(NamedTuple):
     def longest(self, frames: Any) -> Any:
         """The length with `frames` frames, a size that may be symbolic."""
         if self.max_frames != UNLIMITED:
-            frames = torch.sym_min(frames, self.max_frames)
+            frames = min(frames, self.max_frames)
         filled = self.filled(frames)
-        return filled if self.prefix >= self.kept else torch.sym_max(filled, self.kept)
+        return filled if self.prefix >= self.kept else max(filled, self.kept)
 
 
 class Input(NamedTuple):
@@ -150,7 +150,7 @@ def embed(
     projected = linears([Projection(x, w, mask=mask) for x, mask, w in inputs], backend=backend)
     longest = layout.longest(first.shape[1])
     for given in inputs[1:]:
-        longest = torch.sym_max(longest, layout.longest(given.frames.shape[1]))
+        longest = max(longest, layout.longest(given.frames.shape[1]))
     tensors = [_positions(longest, qkv), prefix, *norm]
     tensors += [t for x, given in zip(projected, inputs, strict=True) for t in (x, given.mask)]
     settings = [layout.kept, layout.max_frames, layout.interval, INSERTIONS.index(layout.insertion)]

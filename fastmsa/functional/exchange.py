@@ -36,7 +36,7 @@ def _select(scores: Tensor, mask: Tensor | None, quota: int) -> Tensor:
     scores = scores.nan_to_num(math.inf, math.inf, -math.inf)
     scores[:, :1] = math.inf
     if mask is None:
-        rank = (torch.sym_max(scores.shape[1] - 2, 0) * quota + (QUOTA_UNIT - 1)) // QUOTA_UNIT
+        rank = (max(scores.shape[1] - 2, 0) * quota + (QUOTA_UNIT - 1)) // QUOTA_UNIT
         ranks = torch.full((scores.shape[0], 1), rank, device=scores.device)
     else:
         scores = scores.where(mask.bool(), math.inf)

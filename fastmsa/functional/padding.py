@@ -17,7 +17,7 @@ def token_mean(x: Tensor, mask: Tensor | None) -> Tensor:
     """The mean of the real tokens, (..., 1, D), in at least float32. With none, it is zero."""
     total = zero_padding(x, mask).sum(-2, keepdim=True, dtype=wide(x.dtype))
     if mask is None:
-        return total.div(torch.sym_max(x.shape[-2], 1))  # type: ignore[arg-type]
+        return total.div(max(x.shape[-2], 1))
     return total / mask.bool().sum(-1).clamp(min=1)[..., None, None]
 
 

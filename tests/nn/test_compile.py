@@ -51,6 +51,15 @@ def test_modules_compile_once_for_all_lengths(name, backend):
     )
 
 
+@pytest.mark.parametrize("name", ["AMTE", "HTRN"])
+@both_backends
+def test_networks_compile_at_fixed_sizes_without_masks(name, backend):
+    module = build(name, backend=backend, device=DEVICE)
+    given = {key: x for key, x in inputs(name, device=DEVICE).items() if "mask" not in key}
+    compiled = torch.compile(module, fullgraph=True, dynamic=False, backend="eager")
+    torch.testing.assert_close(compiled(**given), module(**given))
+
+
 @both_backends
 def test_inductor(backend):
     module, given = (
