@@ -20,7 +20,7 @@ import pytest
 import torch
 from torch import Tensor, nn
 
-from benchmarks import measure, results
+from benchmarks import measure, results, turns
 from benchmarks.measure import Contender
 from fastmsa.training.hardware import Hardware
 
@@ -125,18 +125,18 @@ class Bench:
         failures = dict(self._failures(contenders))
         passed = {name: value for name, value in contenders.items() if name not in failures}
         if self.benchmark.enabled and "fastmsa" in passed:
-            measure.time_interleaved(list(passed.values()), self.device, self.seconds, self.rounds)
-            precision = self.hardware.precision
-            name = f"{group}/{subject}/{shape}/{batch}/{passes}/{precision}"
-            case = results.provenance() | {
-                "backend": self.hardware.backend("auto")[0],
-                "rounds": len(passed["plain"].samples),
-                "timings": {name: contender.summary() for name, contender in passed.items()},
-                **({"failed": failures} if failures else {}),
-            }
+            name = f"{group}/{subject}/{shape}/{batch}/{passes}/{self.hardware.precision}"
+            case = results.provenance() | {"backend": self.hardware.backend("auto")[0]}
+            with turns.alone():
+                measure.time_interleaved([*passed.values()], self.device, self.seconds, self.rounds)
+                case |= {
+                    "rounds": len(passed["plain"].samples),
+                    "timings": {name: contender.summary() for name, contender in passed.items()},
+                    **({"failed": failures} if failures else {}),
+                }
+                if self.folder:
+                    results.save(self.folder, self._machine(), self.device.type, name, case)
             self.finished[name] = case
-            if self.folder:
-                results.save(self.folder, self._machine(), self.device.type, name, case)
             self._publish(name, batch, passed)
         self.benchmark._mode = "interleaved"  # or it warns that it was not used
         assert not failures, failures
@@ -148,7 +148,9 @@ class Bench:
         except torch.OutOfMemoryError:
             pytest.skip("the plain baseline does not fit in memory")
         usual: dict[str, float] = {}
-        for name, contender in list(contenders.items())[1:]:
+        # Ours go last: another process may be compiling their kernels.
+        for name in sorted(list(contenders)[1:], key=lambda name: name.startswith("fastmsa")):
+            contender = contenders[name]
             try:
                 checked = measure.warm_up(contender, self.device)
                 error = measure.relative_error(checked, truth, contender.precision)

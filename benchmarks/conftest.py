@@ -14,6 +14,7 @@ FINISHED = pytest.StashKey[dict]()
 def pytest_addoption(parser):
     add = parser.getgroup("fastmsa").addoption
     add("--targets", choices=["cpu", "gpu"], help="only the cases in that machine's table")
+    add("--only", type=int, help="the one case at this place among those of --targets")
     add("--device", default="auto", help="auto, cpu or cuda")
     add("--precision", help="default: auto, but fp32 for the parts of a model on a CPU")
     add("--compiler", choices=["inductor", "aot_eager", "none"], help="torch.compile's backend")
@@ -31,11 +32,13 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if machine := config.getoption("targets"):
-        wanted = {
+        wanted = [
             item for item in items if (machine,) in (m.args for m in item.iter_markers("target"))
-        }
+        ]
+        if (only := config.getoption("only")) is not None:
+            wanted = [wanted[only]]
         config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
-        items[:] = [item for item in items if item in wanted]
+        items[:] = wanted
 
 
 def pytest_terminal_summary(terminalreporter, config):
