@@ -201,12 +201,11 @@ class HyperModalExchange(nn.Module):
         tokens, width = self.state.shape
         x = torch.stack(list(inputs))
         Arguments("inputs", x, "streams B tokens width", tokens=tokens, width=width)
-        x = x.expand(self.depth, *x.shape).flatten(0, 1)
-        donor = torch.stack(list(donors))
-        if reads_lengths(donor):  # on a CPU, copying whole donors costs more than a further step
-            donor = token_mean(donor, None).to(donor.dtype)
-        donor = donor[:, None].expand(-1, self.streams, -1, -1, -1)
-        result = self.exchange(x, donor.flatten(0, 1), need_weights=need_weights, mean=mean)
+        x = x.repeat(self.depth, 1, 1, 1)
+        if reads_lengths(x):  # on a CPU, copying whole donors costs more than a further step
+            donors = token_mean(torch.stack(list(donors)), None).to(donors[0].dtype).unbind()
+        donor = torch.stack([donor for donor in donors for _ in range(self.streams)])
+        result = self.exchange(x, donor, need_weights=need_weights, mean=mean)
         projection = Projection(result.output if need_weights else result, self.merge.pair)
         shifts = linears([projection], backend=self.exchange.backend)[0]
         state = (self.state.mean(0) if mean else self.state) + shifts.sum(0, dtype=shifts.dtype)
