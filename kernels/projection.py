@@ -179,7 +179,8 @@ def pack(
             if stage.norm_input is not None
             else block(n, most=widened(64 if split else 128))
         )
-        block_k = block(k, most=min(area // block_n, widened(128)))
+        # Rows of an odd width load one element at a time, with a register for each address.
+        block_k = block(k, most=min(area // block_n, widened(64 if k % 16 else 128)))
     splits = blocks(n, block_n) if split else 1
     sizes = groups, rows, max(groups // stage.weight.shape[0], 1), first_program
     loop_end = k if k > block_k else constant(k)

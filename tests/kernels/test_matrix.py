@@ -10,7 +10,7 @@ matrix = pytest.importorskip("tests.kernels.matrix")
 
 def test_the_models_launches_fit_and_use_tensor_cores_without_spilling():
     cells = [("amte", 90, "bf16"), ("htrn", 86, "bf16"), ("operations-10x128", 89, "fp32")]
-    cells += [("encoder", gpu, "bf16") for gpu in (80, 89, 120)]
+    cells += [("htrn-sims-1024", 120, "bf16"), *[("encoder", gpu, "bf16") for gpu in (80, 89, 120)]]
     results = matrix.build(cells, matrix.FOLDER / "slice")
     print(*matrix.table(results), sep="\n")
     assert all(any(row.multiplies for row in rows) for rows in results.values())
